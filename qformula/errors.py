@@ -1,0 +1,55 @@
+"""Refusals, and the helpers that word them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class QFormulaError(ValueError):
+    """The parent of every refusal: the message names the fault and its remedy."""
+
+
+class FormulaError(QFormulaError):
+    """A formula or condition that cannot be read or evaluated."""
+
+
+class DataError(QFormulaError):
+    """Data that are ambiguous, or that do not fit the model."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Prefix refusals with where they arose, such as ``"Stage 2"``."""
+    try:
+        yield
+    except QFormulaError as error:
+        error.args = (f"{place}: {error}",)
+        raise
+
+
+def listing(values: Iterable[object], most: int = 6) -> str:
+    """Quote the first few values."""
+    shown = [repr(value) for value in values]
+    more = f" and {len(shown) - most} more" if len(shown) > most else ""
+    return ", ".join(shown[:most]) + more
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """Offer the nearest known spelling, or list the choices."""
+    by_folded = {name.casefold(): name for name in known}
+    close = get_close_matches(str(word).casefold(), by_folded, n=1)
+    if close:
+        return f"Did you mean {by_folded[close[0]]!r}?"
+    return f"The choices are {listing(by_folded.values(), most=12)}."
+
+
+def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    """Refuse a setting that is not one of its choices."""
+    choices = list(choices)
+    if not isinstance(value, str) or value not in choices:
+        raise QFormulaError(f"Unknown {name} {value!r}. {suggestion(value, choices)}")
+
+
+def people(count: int) -> str:
+    """``1 person`` or ``1,401 people``."""
+    return "1 person" if count == 1 else f"{count:,} people"

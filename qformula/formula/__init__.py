@@ -1,0 +1,1 @@
+"""From R formulas and data frames to design matrices."""

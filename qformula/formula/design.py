@@ -1,0 +1,258 @@
+"""A formula's design matrix: learned from some rows, then applied to any rows and any treatment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from math import prod
+
+import numpy as np
+
+from qformula import limits
+from qformula.arrays import Floats, Mask
+from qformula.errors import DataError, FormulaError, listing
+from qformula.formula.evaluate import Evaluator, require_finite
+from qformula.formula.factors import contrast_matrix
+from qformula.formula.syntax import Node, deparse, names
+from qformula.formula.table import Table
+from qformula.formula.terms import Terms
+from qformula.formula.values import (
+    Column,
+    Factor,
+    Logical,
+    Matrix,
+    Value,
+    Vector,
+    as_factor,
+    is_missing,
+    numbers,
+    take,
+)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A column or a call that appears in terms, with how it is coded."""
+
+    node: Node
+    label: str
+    columns: tuple[str, ...]
+    suffixes: tuple[str, ...] = ("",)
+    levels: tuple[str, ...] = ()  # empty unless it is a factor
+    contrasts: str = ""
+
+    def coding(self, full: bool) -> tuple[Floats | None, Sequence[str]]:
+        """A factor's (levels, k) coding, or None for numbers; and the k columns' suffixes."""
+        if not self.levels:
+            return None, self.suffixes
+        if full:
+            return np.eye(len(self.levels)), [f"[{level}]" for level in self.levels]
+        return contrast_matrix(self.contrasts, self.levels)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One column of one variable's coding. A design column is a product of parts."""
+
+    variable: int
+    full: bool  # a factor coded by an indicator for every level, rather than by contrasts
+    position: int
+    label: str
+
+
+@dataclass(frozen=True)
+class Design:
+    """The columns of a model, as products of parts, and the memory to rebuild them."""
+
+    evaluator: Evaluator
+    variables: tuple[Variable, ...]
+    products: tuple[tuple[Part, ...], ...]
+    offsets: tuple[Node, ...]
+
+    @cached_property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(product_label(parts) for parts in self.products)
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        """The data's columns that the right side uses."""
+        nodes = (*(variable.node for variable in self.variables), *self.offsets)
+        return tuple(dict.fromkeys(c for node in nodes for c in self.evaluator.columns_in(node)))
+
+    def involving(self, columns: Iterable[str]) -> Mask:
+        """Which design columns depend on any of the data's `columns`."""
+        wanted = set(columns)
+        depends = [bool(wanted.intersection(variable.columns)) for variable in self.variables]
+        return np.array([any(depends[p.variable] for p in parts) for parts in self.products], bool)
+
+    def matrix(self, table: Table, products: Sequence[tuple[Part, ...]] | None = None) -> Floats:
+        """The (rows, columns) matrix, or that of other `products`.
+
+        It is NaN where a value is missing, or is a level that the fit never saw.
+        """
+        products = self.products if products is None else products
+        values: dict[int, Value] = {}
+        coded: dict[tuple[int, bool], Floats] = {}
+        matrix = np.ones((table.n, len(products)), order="F")
+        for j, parts in enumerate(products):
+            for part in parts:
+                key, variable = (part.variable, part.full), self.variables[part.variable]
+                if part.variable not in values:
+                    values[part.variable] = self.evaluator(variable.node, table)
+                if key not in coded:
+                    coded[key] = _encode(variable, values[key[0]], part.full)
+                matrix[:, j] *= coded[key][:, part.position]
+        return matrix
+
+    def offset(self, table: Table) -> Floats:
+        """The sum of the offset() terms, for each row."""
+        return sum(
+            (self.evaluator.numbers(node, table) for node in self.offsets), np.zeros(table.n)
+        )
+
+    def require_known_levels(self, table: Table, treatments: Iterable[str]) -> None:
+        """Refuse new rows that have a level which the fit never saw."""
+        for variable in self.variables:
+            if variable.levels and not set(treatments).intersection(variable.columns):
+                present = as_factor(self.evaluator(variable.node, table)).present()
+                if new := [level for level in present if level not in variable.levels]:
+                    raise DataError(
+                        f"{variable.label} has the level {listing(new)}, which the fit never saw;"
+                        f" it knows {listing(variable.levels)}. Recode or remove those rows."
+                    )
+
+    def under(self, table: Table, settings: Sequence[Mapping[str, Column]]) -> Counterfactuals:
+        """The design with the treatment columns set to each of `settings` in turn."""
+        tailoring = self.involving(settings[0])
+        main = [parts for parts, flag in zip(self.products, tailoring, strict=True) if not flag]
+        rest = [parts for parts, flag in zip(self.products, tailoring, strict=True) if flag]
+        tables = [table.assign(setting) for setting in settings]
+        return Counterfactuals(
+            self.matrix(table, main),
+            np.stack([self.matrix(changed, rest) for changed in tables]),
+            np.stack([self.offset(changed) for changed in tables]),
+        )
+
+
+@dataclass(frozen=True)
+class Counterfactuals:
+    """A design under every option. Main-effect columns do not change, so they are held once."""
+
+    main: Floats  # (rows, main columns)
+    tailoring: Floats  # (options, rows, tailoring columns)
+    offset: Floats  # (options, rows)
+
+    def complete(self) -> Mask:
+        """(options, rows): whether the row's design is known under the option."""
+        missing = np.isnan(self.tailoring.sum(axis=2) + self.offset + self.main.sum(axis=1))
+        return np.asarray(~missing)
+
+
+def product_label(parts: Iterable[Part]) -> str:
+    return ":".join(part.label for part in parts) or "Intercept"
+
+
+def learn(terms: Terms, table: Table, evaluator: Evaluator, usable: Mask) -> Design:
+    """Learn a design as R's `lm` does.
+
+    Centres and knots come from all of `table`. Factors keep the levels that occur among the
+    `usable` rows that are complete.
+    """
+    for node in terms.removed:  # a misspelt name must not pass just because it is subtracted
+        for name in names(node):
+            if name not in table:
+                Evaluator(evaluator.functions)(node, table)
+    values = [evaluator(node, table) for node in terms.variables]
+    complete = usable.copy()
+    for node, value in zip(terms.variables, values, strict=True):
+        if isinstance(value, Vector) or not evaluator.columns_in(node):
+            raise FormulaError(f"{deparse(node)} is not a term: it has no value for each row.")
+        complete &= ~is_missing(value)
+    for node in terms.offsets:
+        complete &= ~np.isnan(evaluator.numbers(node, table))
+    if not complete.any():
+        empty = [
+            deparse(n)
+            for n, v in zip(terms.variables, values, strict=True)
+            if (is_missing(v) | ~usable).all()
+        ]
+        raise DataError(
+            "No row has all that the formula needs"
+            + (f": {listing(empty)} is always missing." if empty else ".")
+            + " Check its columns for missing values."
+        )
+    variables = tuple(
+        _variable(node, value, complete, evaluator)
+        for node, value in zip(terms.variables, values, strict=True)
+    )
+    return Design(evaluator, variables, _products(terms.terms, variables), terms.offsets)
+
+
+def _variable(node: Node, value: Value, complete: Mask, evaluator: Evaluator) -> Variable:
+    label, columns = deparse(node), evaluator.columns_in(node)
+    if isinstance(value, Matrix):
+        return Variable(node, label, columns, value.suffixes)
+    if not isinstance(value, Factor | Logical):
+        return Variable(node, label, columns)
+    factor = as_factor(value)
+    # A logical always has both levels, as in R: if one is absent its column is aliased.
+    spread = complete if len(factor.codes) == len(complete) else slice(None)
+    levels = factor.levels if isinstance(value, Logical) else take(factor, spread).present()
+    if len(levels) < 2:
+        raise DataError(
+            f"{label} has only the level {listing(levels)} among the rows fitted, so it has no"
+            " effect to estimate. Remove it from this formula."
+        )
+    if len(levels) > limits.DESIGN_COLUMNS:
+        raise DataError(
+            f"{label} has {len(levels):,} levels; the limit is {limits.DESIGN_COLUMNS:,}. If it is"
+            " an identifier, leave it out of the formula."
+        )
+    if factor.reference in levels:
+        levels = tuple(sorted(levels, key=lambda level: level != factor.reference))
+    contrasts = factor.contrasts or ("poly" if factor.ordered else "treatment")
+    return Variable(node, label, columns, levels=levels, contrasts=contrasts)
+
+
+def _products(
+    terms: Sequence[tuple[int, ...]], variables: Sequence[Variable]
+) -> tuple[tuple[Part, ...], ...]:
+    """Code each term by R's rule, so that the coefficients are R's one for one.
+
+    A factor takes contrasts when the term without it is already spanned by an earlier term, and
+    an indicator for every level otherwise. In `x + x:g`, x spans what is left of `x:g`, so g
+    takes contrasts; in `x:g` alone, each level of g gets its own slope.
+    """
+    products: list[tuple[Part, ...]] = []
+    spanned: dict[frozenset[int], list[set[int]]] = {}  # numeric variables -> sets of factors
+    for term in terms:
+        factors = {v for v in term if variables[v].levels}
+        earlier = spanned.setdefault(frozenset(term) - factors, [])
+        codings = []
+        for v in term:
+            full = v in factors and not any(factors - {v} <= others for others in earlier)
+            suffixes = variables[v].coding(full)[1]
+            codings.append(
+                [Part(v, full, j, variables[v].label + s) for j, s in enumerate(suffixes)]
+            )
+        earlier.append(factors)
+        if len(products) + prod(map(len, codings)) > limits.DESIGN_COLUMNS:
+            raise FormulaError(
+                f"The formula has more than {limits.DESIGN_COLUMNS:,} columns, reached at"
+                f" {':'.join(variables[v].label for v in term)}. Use fewer terms or levels."
+            )
+        products += [parts[::-1] for parts in product(*reversed(codings))]
+    return tuple(products)
+
+
+def _encode(variable: Variable, value: Value, full: bool) -> Floats:
+    """A variable's (rows or 1, k) columns."""
+    coding = variable.coding(full)[0]
+    if coding is None:
+        values = value.values if isinstance(value, Matrix) else numbers(value)[:, None]
+        require_finite(values, variable.node)
+        return values
+    known = as_factor(value).with_levels(variable.levels)
+    return np.vstack([coding, np.full(coding.shape[1], np.nan)])[known.codes]

@@ -1,0 +1,204 @@
+"""Functions that make factors, and the contrasts that code them.
+
+Each function's first argument is its memory: empty while a design is being learned, and holding
+the levels or breaks when the design is applied to new rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from itertools import pairwise, product
+from math import prod
+from typing import Any
+
+import numpy as np
+from formulaic.transforms import contrasts as formulaic_contrasts
+
+from qformula import limits
+from qformula.arrays import Floats
+from qformula.errors import DataError, FormulaError, listing, require_choice
+from qformula.formula.values import (
+    Factor,
+    Value,
+    Vector,
+    as_factor,
+    is_missing,
+    items,
+    label,
+    numbers,
+    scalar,
+    whole_number,
+)
+
+Memory = dict[str, Any]
+
+# The names by which R and patsy ask for each coding.
+CONTRAST_NAMES = {
+    "Treatment": "treatment", "contr.treatment": "treatment",
+    "Sum": "sum", "contr.sum": "sum",
+    "Poly": "poly", "contr.poly": "poly",
+    "Helmert": "helmert", "contr.helmert": "helmert",
+    "Diff": "diff", "contr.sdif": "diff",
+}  # fmt: skip
+_CODINGS: dict[str, tuple[Callable[[], formulaic_contrasts.Contrasts], str]] = {
+    "treatment": (formulaic_contrasts.TreatmentContrasts, "T."),
+    "sum": (formulaic_contrasts.SumContrasts, "S."),
+    "poly": (formulaic_contrasts.PolyContrasts, ""),
+    "helmert": (formulaic_contrasts.HelmertContrasts, "H."),
+    "diff": (formulaic_contrasts.DiffContrasts, "D."),
+}
+
+
+@cache
+def _coding(kind: str, n_levels: int) -> tuple[Floats, list[Any]]:
+    matrix: Any = _CODINGS[kind][0]().get_coding_matrix(list(range(n_levels)))
+    return matrix.to_numpy(dtype=float), list(matrix.columns)
+
+
+def contrast_matrix(kind: str, levels: tuple[str, ...]) -> tuple[Floats, list[str]]:
+    """The (levels, levels - 1) coding, and its column suffixes."""
+    matrix, fields = _coding(kind, len(levels))
+    prefix = _CODINGS[kind][1]
+    return matrix, [f"[{prefix}{f if isinstance(f, str) else levels[f]}]" for f in fields]
+
+
+def _factor(
+    memory: Memory, x: Value, levels: Any = None, labels: Any = None, ordered: Any = None
+) -> Factor:
+    factor = as_factor(x)
+    if levels is not None:
+        declared = [label(level) for level in items(levels)]
+        if len(set(declared)) < len(declared):
+            raise FormulaError("a level is listed twice.")
+        # R would turn these into NA, and lose the rows without a word.
+        if undeclared := [level for level in factor.present() if level not in declared]:
+            raise DataError(f"{listing(undeclared)} occurs in the data. Add it to the levels.")
+        memory["levels"] = declared
+    factor = factor.led_by(memory.setdefault("levels", list(factor.present())))
+    if labels is not None:
+        new = [label(text) for text in items(labels)]
+        if len(new) != len(memory["levels"]):
+            raise FormulaError(f"it needs one label for each of {listing(memory['levels'])}.")
+        renamed = (*new, *factor.levels[len(new) :])
+        factor = replace(factor, levels=renamed).with_levels(tuple(dict.fromkeys(renamed)))
+    return replace(
+        factor, text=False, ordered=factor.ordered if ordered is None else scalar(ordered)
+    )
+
+
+def _relevel(memory: Memory, x: Value, ref: Value) -> Factor:
+    factor = _factor(memory, x)
+    wanted = scalar(ref)
+    if isinstance(wanted, float):  # as in R, a number is a position
+        wanted = memory["levels"][whole_number(wanted, "ref", 1, len(memory["levels"])) - 1]
+    require_choice("reference level", label(wanted), memory["levels"])
+    return replace(factor.led_by([label(wanted)]), ordered=False)
+
+
+def _coded(memory: Memory, x: Value, contrast: Any = None, levels: Any = None) -> Factor:
+    """patsy's and R's ``C(x, contrast)``."""
+    factor = _factor(memory, x, levels)
+    if contrast is None:
+        return factor
+    kind, *reference = items(contrast)
+    require_choice("contrast", kind, _CODINGS)
+    factor = replace(factor, contrasts=kind)
+    if not reference:
+        return factor
+    known, wanted = memory["levels"], label(reference[0])
+    if wanted not in known and isinstance(reference[0], float):  # patsy counts positions from 0
+        wanted = known[whole_number(reference[0], "reference", -len(known), len(known) - 1)]
+    require_choice("reference level", wanted, known)
+    return replace(factor, reference=wanted)
+
+
+def _treatment_contrast(_: Memory, reference: Any = None) -> Vector:
+    return Vector(("treatment",) if reference is None else ("treatment", scalar(reference)))
+
+
+def _plain_contrast(kind: str, _: Memory) -> Vector:
+    return Vector((kind,))
+
+
+def _interaction(memory: Memory, *args: Value, sep: Any = ".", drop: Any = False) -> Factor:
+    """Every combination of levels, the first factor's varying fastest."""
+    parts = [_factor(memory.setdefault(str(i), {}), arg) for i, arg in enumerate(args)]
+    parts = [part.with_levels(part.present()) for part in parts]
+    if prod(len(part.levels) for part in parts) > limits.DESIGN_COLUMNS:
+        raise DataError(f"it has more than {limits.DESIGN_COLUMNS:,} levels. Merge some.")
+    codes: Any = 0
+    missing: Any = False
+    for part in reversed(parts):
+        codes, missing = codes * len(part.levels) + part.codes, missing | is_missing(part)
+    combinations = product(*(part.levels for part in reversed(parts)))
+    levels = tuple(label(scalar(sep)).join(reversed(labels)) for labels in combinations)
+    return _factor(memory, Factor(np.where(missing, -1, codes), levels))
+
+
+def _cut(
+    memory: Memory,
+    x: Value,
+    breaks: Value,
+    labels: Any = None,
+    include_lowest: Any = False,
+    right: Any = True,
+    ordered_result: Any = False,
+) -> Factor | Floats:
+    values, closed_right = numbers(x), bool(scalar(right))
+    if "breaks" not in memory:
+        memory["breaks"] = _breaks(values, breaks)
+    edges = np.array(memory["breaks"])
+    codes = np.searchsorted(edges, values, side="left" if closed_right else "right") - 1
+    outer = 0 if closed_right else -1
+    if scalar(include_lowest):
+        codes[values == edges[outer]] = 0 if closed_right else len(edges) - 2
+    outside = ((codes < 0) | (codes > len(edges) - 2)) & ~np.isnan(values)
+    if outside.any():
+        raise DataError(
+            f"{listing(np.unique(values[outside]).tolist(), 3)} lies outside the breaks. Widen them"
+            " (-Inf and Inf will do), or set include.lowest = TRUE."
+        )
+    codes[np.isnan(values)] = -1
+    if labels is not None and items(labels) == (False,):
+        return np.where(codes < 0, np.nan, codes + 1.0)
+    names = _interval_labels(edges, closed_right, bool(scalar(include_lowest)))
+    factor = Factor(codes, names, ordered=bool(scalar(ordered_result)))
+    return _factor({}, factor, Vector(names), labels)
+
+
+def _breaks(values: Floats, breaks: Value) -> list[float]:
+    if len(items(breaks)) > 1:
+        edges = np.sort(np.array(items(breaks), dtype=float))
+    else:
+        low, high = np.nanmin(values), np.nanmax(values)
+        edges = np.linspace(low, high, whole_number(breaks, "breaks", 2, limits.DESIGN_COLUMNS) + 1)
+        edges[[0, -1]] += np.array([-1, 1]) * (high - low) / 1000  # R's margin
+    if not (np.diff(edges) > 0).all():
+        raise FormulaError("the breaks must be distinct numbers.")
+    return [float(edge) for edge in edges]
+
+
+def _interval_labels(edges: Floats, closed_right: bool, include_lowest: bool) -> tuple[str, ...]:
+    for digits in range(3, 18):
+        shown = [f"{edge:.{digits}g}".replace("inf", "Inf") for edge in edges]
+        if len(set(shown)) == len(shown):
+            break
+    opening, closing = "(]" if closed_right else "[)"
+    names = [f"{opening}{a},{b}{closing}" for a, b in pairwise(shown)]
+    if include_lowest:
+        outer = 0 if closed_right else -1
+        names[outer] = f"[{names[outer][1:-1]}]"
+    return tuple(names)
+
+
+FACTOR_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    **{name: partial(_plain_contrast, kind) for name, kind in CONTRAST_NAMES.items()},
+    "Treatment": _treatment_contrast,
+    "factor": _factor,
+    "as.factor": _factor,
+    "ordered": partial(_factor, ordered=True),
+    "relevel": _relevel,
+    "C": _coded,
+    "interaction": _interaction,
+    "cut": _cut,
+}

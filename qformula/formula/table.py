@@ -1,0 +1,232 @@
+"""A user's data frame, read by position into typed columns."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Ints
+from qformula.errors import DataError, listing, suggestion
+from qformula.formula.values import Column, Factor, Logical, as_factor, from_labels, label, take
+
+_NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
+_COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
+_MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "missing", "#n/a", "#null!"}
+
+
+class Table:
+    """Some rows of a pandas or polars frame. Columns are converted on first use, never changed."""
+
+    def __init__(self, data: Any) -> None:
+        self.provenance = ""  # printed with results, so that simulated data are known as such
+        if isinstance(data, pd.DataFrame):
+            self.index, self.provenance = data.index, str(data.attrs.get("provenance", ""))
+        elif nw.dependencies.is_into_dataframe(data):
+            data = nw.from_native(data, eager_only=True)
+            self.index = pd.RangeIndex(len(data))
+        else:
+            raise DataError(
+                f"The data must be a pandas or polars data frame, not {type(data).__name__}."
+                " Read a file with qformula.read_data(path)."
+            )
+        self._data = data
+        self._keys = {str(name): name for name in data.columns}
+        self._repeated = {name for name, k in Counter(map(str, data.columns)).items() if k > 1}
+        self._whole: dict[str, Column] = {}
+        self._columns = self._whole
+        self._assigned: dict[str, Column] = {}
+        self._rows: Ints | None = None
+        self.n = len(self.index)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self._keys)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._keys or name in self._assigned
+
+    def __getitem__(self, name: str) -> Column:
+        if name in self._assigned:
+            return self._assigned[name]
+        if name not in self._columns:
+            whole = self.whole(name)
+            self._columns[name] = whole if self._rows is None else take(whole, self._rows)
+        return self._columns[name]
+
+    def whole(self, name: str) -> Column:
+        """The column over all of the frame's rows, not only this table's."""
+        if name not in self._whole:
+            self._whole[name] = to_column(self._series(name), name)
+        return self._whole[name]
+
+    def cells(self, name: str, rows: Ints) -> list[Any]:
+        """Cells in the user's own coding."""
+        series = self._series(name)
+        found = np.asarray(series.array)[rows if self._rows is None else self._rows[rows]]
+        return [cell.item() if isinstance(cell, np.generic) else cell for cell in found]
+
+    def identities(self, name: str) -> Ints:
+        """Number a whole column's distinct cells. Long numeric ids would collide as floats."""
+        return pd.factorize(self._series(name))[0]
+
+    def snapshot(self) -> Table:
+        """A table that later edits to the caller's frame cannot reach."""
+        kept = self._copy()
+        if isinstance(self._data, pd.DataFrame):
+            kept._data = self._data.copy(deep=not _COPY_ON_WRITE)
+        else:
+            kept._data = self._data.clone()
+        return kept
+
+    def subset(self, rows: Ints) -> Table:
+        """The given rows, which are distinct and in order."""
+        if len(rows) == self.n:
+            return self
+        part = self._copy()
+        part._rows = rows if self._rows is None else self._rows[rows]
+        part._columns, part.index, part.n = {}, self.index[rows], len(rows)
+        return part
+
+    def assign(self, columns: Mapping[str, Column]) -> Table:
+        """The same rows, with some columns each set to one value."""
+        changed = self._copy()
+        changed._assigned = {**self._assigned, **columns}
+        return changed
+
+    def _copy(self) -> Table:
+        other = object.__new__(Table)
+        vars(other).update(vars(self))
+        return other
+
+    def _series(self, name: str) -> pd.Series:
+        if name not in self._keys:
+            raise DataError(f"The data have no column {name!r}. {suggestion(name, self._keys)}")
+        if name in self._repeated:
+            raise DataError(f"The data have several columns called {name!r}. Rename all but one.")
+        series = self._data[self._keys[name]]
+        if isinstance(series, pd.Series):
+            return series
+        if series.dtype.is_numeric() or series.dtype.is_temporal():
+            return pd.Series(series.to_numpy())
+        if isinstance(series.dtype, nw.Enum):
+            return pd.Series(pd.Categorical(series.to_list(), list(series.dtype.categories)))
+        # polars orders other categoricals by appearance, so they are read as text.
+        return pd.Series(series.to_list(), dtype=object)
+
+
+def to_column(series: pd.Series, name: str) -> Column:
+    """Numbers as float64, booleans as logicals, and text or categories as a factor."""
+    dtype = series.dtype
+    if isinstance(dtype, pd.CategoricalDtype):
+        labels = tuple(label(level) for level in dtype.categories)
+        factor = Factor(series.cat.codes.to_numpy(dtype=int), labels, ordered=bool(dtype.ordered))
+        return factor.with_levels([level for level in dict.fromkeys(labels) if level.strip()])
+    kind = dtype.kind
+    if kind == "O":
+        inferred = pd.api.types.infer_dtype(series, skipna=True)
+        numeric = ("integer", "floating", "mixed-integer-float", "decimal", "empty")
+        temporal = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
+        kind = "b" if inferred == "boolean" else "f" if inferred in numeric else kind
+        kind = "M" if inferred in temporal else kind
+    if kind in "biuf":
+        plain = isinstance(dtype, np.dtype) and dtype.kind != "O"
+        values = series.to_numpy(float, copy=True) if plain else _with_nan(series)
+        return Logical(values) if kind == "b" else values
+    if kind in "Mmc":
+        raise DataError(
+            f"Column {name!r} holds {dtype} values, which have no place in a model."
+            " Turn dates and times into numbers first, such as days since enrolment."
+        )
+    codes, distinct = pd.factorize(series if dtype.kind != "O" else series.map(label, "ignore"))
+    return from_labels(codes, [label(cell) for cell in distinct])
+
+
+def _with_nan(series: pd.Series) -> np.ndarray:
+    values = np.full(len(series), np.nan)
+    known = series.notna().to_numpy()
+    values[known] = series[known].to_numpy(float)
+    return values
+
+
+def check_labels(factor: Factor, name: str) -> None:
+    """Refuse labels that differ only by case or spaces: they would become separate levels."""
+    seen: dict[str, str] = {}
+    for level in factor.present():
+        other = seen.setdefault("".join(level.split()).casefold(), level)
+        if other != level:
+            raise DataError(
+                f"Column {name!r} has labels that differ only by case or spaces: {other!r} and"
+                f" {level!r}. Spell them alike, or rename one if they really differ."
+            )
+
+
+def check_not_numbers(factor: Factor, name: str) -> None:
+    """Refuse text that is really a numeric column, which would silently become a factor."""
+    if not factor.text:
+        return
+    levels = factor.present()
+    numeric = [level for level in levels if _NUMBER.fullmatch(level)]
+    stray = [level for level in levels if not _NUMBER.fullmatch(level)]
+    remedy = f"If they really are categories, write factor({name}) or make the column categorical."
+    if numeric and stray:
+        numeric_rows = (factor.with_levels(numeric).codes >= 0).sum()
+        if (
+            len(numeric) > len(stray)
+            or 2 * numeric_rows > (factor.codes >= 0).sum()
+            or all(level.strip().casefold() in _MISSING_MARKS for level in stray)
+        ):
+            raise DataError(
+                f"Column {name!r} holds numbers and also the text {listing(stray)}. Replace that"
+                f" text with missing values or numbers. {remedy}"
+            )
+    elif len(numeric) > 10 and any(re.search("[.,]", level) for level in numeric):
+        raise DataError(
+            f"Column {name!r} holds numbers stored as text ({listing(numeric, 3)}). Convert it to"
+            f" numbers. {remedy}"
+        )
+
+
+def describe(column: Column) -> dict[str, Any]:
+    """What must be remembered of a column to read it the same way in new data."""
+    if isinstance(column, Factor):
+        return {
+            "kind": "text" if column.text else "factor",
+            "levels": [] if column.text else list(column.levels),
+            "ordered": column.ordered,
+        }
+    return {"kind": "logical" if isinstance(column, Logical) else "numeric"}
+
+
+def conform(column: Column, description: Mapping[str, Any], name: str) -> Column:
+    """Cast a column of new data to the type that it had in the fit."""
+    kind = description["kind"]
+    if kind in ("text", "factor"):
+        return replace(
+            as_factor(column).led_by(description["levels"]),
+            ordered=description["ordered"],
+            text=kind == "text",
+        )
+    if isinstance(column, Factor):
+        stray = [
+            level for level in column.present() if not _NUMBER.fullmatch(level) or "," in level
+        ]
+        if stray:
+            raise DataError(
+                f"Column {name!r} was {kind} in the fit, but here it holds {listing(stray)}."
+                " Code it as it was in the fitted data."
+            )
+        column = column.with_levels(column.present())
+        column = column.lookup([float(level) for level in column.levels])
+    values = column.truth if isinstance(column, Logical) else column
+    if kind == "numeric":
+        return values
+    if not np.isin(values[~np.isnan(values)], (0, 1)).all():
+        raise DataError(f"Column {name!r} was TRUE or FALSE in the fit. Code it that way here too.")
+    return Logical(values)
