@@ -1,0 +1,108 @@
+"""What a person carries back: their best Q-value, or a value shrunk towards their mean Q-value.
+
+A threshold shrinks the gap between two options by how well it is known. With any number of
+options, each option's regret is its largest shrunken gap below another, and the value carried back
+is the mean Q-value plus the mean regret. Unshrunk, that is the maximum; with two options it is the
+rule of Chakraborty, Strecher and Murphy; and it never depends on the options' order or coding.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from qformula.arrays import Floats
+from qformula.engine.least_squares import quadratic_forms
+from qformula.engine.problem import Decision
+
+# From a gap and its variance to the shrunken gap, which keeps the sign.
+Shrinkage = Callable[[Floats, Floats], Floats]
+
+ESTIMATORS = ("hard-max", "soft-threshold", "empirical-bayes", "hard-threshold")
+_TINY = np.finfo(float).tiny
+
+
+@dataclass(frozen=True)
+class CarryRule:
+    shrinkage: Shrinkage | None = None  # None carries back the maximum
+    observed: bool = False  # whether each person's own residual is added
+
+
+def shrinkage(estimator: str, multiplier: float, pretest_level: float) -> Shrinkage | None:
+    return {
+        "hard-max": None,
+        "soft-threshold": partial(_soft_threshold, multiplier),
+        "empirical-bayes": partial(_empirical_bayes, multiplier),
+        "hard-threshold": partial(_hard_threshold, special.ndtri(pretest_level / 2) ** 2),
+    }[estimator]
+
+
+def _garrote(multiplier: float, gap: Floats, variance: Floats) -> Floats:
+    """(1 - multiplier * variance / gap^2)+, without dividing by zero."""
+    squared = gap * gap + _TINY
+    kept = np.maximum(squared - multiplier * variance, 0)
+    return np.divide(kept, squared, out=kept)
+
+
+def _soft_threshold(multiplier: float, gap: Floats, variance: Floats) -> Floats:
+    return gap * _garrote(multiplier, gap, variance)
+
+
+def _empirical_bayes(multiplier: float, gap: Floats, variance: Floats) -> Floats:
+    kept = _garrote(multiplier, gap, variance)
+    return np.sign(gap) * folded_mean(gap * kept, np.sqrt(variance * kept))
+
+
+def _hard_threshold(critical: float, gap: Floats, variance: Floats) -> Floats:
+    return gap * (gap * gap > critical * variance)
+
+
+def folded_mean(mean: Floats, sd: Floats) -> Floats:
+    """E|X| for a normal X."""
+    z = np.minimum(np.abs(mean), 40 * sd) / (np.sqrt(2) * sd + _TINY)
+    tail = np.where(sd > 0, special.erfc(z), 0)
+    return np.asarray(np.abs(mean) * (1 - tail) + np.sqrt(2 / np.pi) * sd * np.exp(-z * z))
+
+
+def gaps(decision: Decision, coefficients: Floats, rows: slice) -> list[Floats]:
+    """Each later slot's Q-value less the first slot's: k - 1 arrays of shape (B, t)."""
+    tailoring = coefficients[:, -decision.n_tailoring :]
+    found = [tailoring @ contrast[rows].T for contrast in decision.contrasts]
+    if decision.offsets is not None:
+        found = [
+            gap + offset[rows] for gap, offset in zip(found, decision.offsets[1:], strict=True)
+        ]
+    return found
+
+
+def carried_value(
+    decision: Decision,
+    coefficients: Floats,
+    covariance: Floats | None,
+    shrink: Shrinkage | None,
+    rows: slice,
+) -> Floats:
+    """The (B, t) fitted values to carry back, from (B, p) coefficients."""
+    value = coefficients @ decision.base[rows].T
+    if decision.offsets is not None:
+        value += decision.offsets[0, rows]
+    above_first = gaps(decision, coefficients, rows)
+    if shrink is None:
+        best = reduce(np.maximum, above_first)
+        value += np.maximum(best, 0, out=best)
+        return value
+    assert covariance is not None
+    regrets: list[Any] = [0.0] * len(decision.shares)
+    for a, b in combinations(range(len(regrets)), 2):
+        gap, contrast = above_first[b - 1], decision.contrasts[b - 1, rows]
+        if a:
+            gap, contrast = gap - above_first[a - 1], contrast - decision.contrasts[a - 1, rows]
+        shrunk = shrink(gap, quadratic_forms(covariance, contrast))
+        regrets[a], regrets[b] = np.maximum(regrets[a], shrunk), np.maximum(regrets[b], -shrunk)
+    for regret, gap, share in zip(regrets, [0.0, *above_first], decision.shares, strict=True):
+        value += (regret + gap) * share[rows]
+    return value

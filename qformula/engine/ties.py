@@ -1,0 +1,52 @@
+"""How near a stage is to ties, which is what makes the stages before it hard."""
+
+from itertools import combinations
+
+import numpy as np
+
+from qformula.arrays import Floats
+from qformula.engine.carry import gaps
+from qformula.engine.induction import Induction
+from qformula.engine.least_squares import quadratic_forms
+from qformula.engine.problem import Key
+
+# The 0.999 quantile of chi-squared(1), as in Chakraborty, Laber and Zhao (2013).
+NEAR_TIE = 10.827566170662733
+# Below this share of the coefficients' size, a gap is rounding error.
+RESOLUTION = 1e-11
+
+
+def tie_counts(induction: Induction, key: Key) -> tuple[Floats, Floats]:
+    """Per resample, the people whose best two options nearly tie, and all who have a Q-value."""
+    batch = induction.batch
+    decision = batch.problem.decisions[key]
+    coefficients, covariance = induction.solutions[key].coefficients, induction.covariance(key)
+    rounding = RESOLUTION**2 * (coefficients**2).sum(axis=1, keepdims=True) / batch.problem.n
+    tied, total = np.zeros(len(batch)), np.zeros(len(batch))
+    for rows in batch.tiles():
+        in_use = decision.shares[:, rows] > 0
+        above_first = gaps(decision, coefficients, rows)
+        q_values = np.stack([np.zeros_like(above_first[0]), *above_first])
+        q_values = np.where(in_use[:, None, :], q_values, -np.inf)
+        second, best = np.argsort(q_values, axis=0)[-2:]
+        near = np.zeros(best.shape, dtype=bool)
+        for a, b in combinations(range(len(in_use)), 2):
+            contrast = decision.contrasts[b - 1, rows] - (
+                decision.contrasts[a - 1, rows] if a else 0
+            )
+            gap = above_first[b - 1] - (above_first[a - 1] if a else 0)
+            top_two = (np.minimum(best, second) == a) & (np.maximum(best, second) == b) & in_use[b]
+            near |= top_two & (
+                gap**2 <= NEAR_TIE * quadratic_forms(covariance, contrast) + rounding
+            )
+        weights = batch.row_weights(rows)
+        tied += (weights * near).sum(axis=1)
+        total += weights @ in_use[0]
+    return tied, total
+
+
+def tie_share(induction: Induction, s: int) -> Floats:
+    """(B,) the share of a stage's people who nearly tie, with its branches pooled."""
+    branches = range(len(induction.batch.problem.stages[s].decisions))
+    tied, total = np.sum([tie_counts(induction, (s, b)) for b in branches], axis=0)
+    return np.asarray(tied / np.maximum(total, np.finfo(float).tiny))

@@ -1,0 +1,72 @@
+"""Refusals of models that are ambiguous or wrong, whatever the estimator."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qformula.arrays import Mask
+from qformula.errors import DataError, QFormulaError, listing, people
+from qformula.formula.syntax import Node, deparse, names
+from qformula.formula.table import Table
+from qformula.formula.terms import Terms
+from qformula.formula.values import is_missing
+from qformula.trial.rewards import Reward
+from qformula.trial.stage import Stage
+
+
+def check_right_side(
+    stage: Stage,
+    terms: Terms,
+    later_treatments: Sequence[tuple[int, str]],
+    rewards: Sequence[tuple[int, Reward]],
+) -> None:
+    """A Q-function needs its treatment, and nothing that was unknown when it was chosen.
+
+    The last two arguments pair stages, counted from 0, with their treatment columns and rewards.
+    """
+    in_terms = {name for node in terms.variables for name in names(node)}
+    used = _used(terms)
+    for name in stage.treatments:
+        if name not in in_terms:
+            raise QFormulaError(
+                f"The formula {stage.formula!r} lacks its treatment {name!r}, so every option would"
+                f" look the same. Add it, as in '... + {name}' or '... + x * {name}'."
+            )
+    for s, name in later_treatments:
+        if name in used:
+            raise QFormulaError(
+                f"The formula holds {name!r}, the treatment of stage {s + 1}, which is not yet"
+                " known at this decision. Remove it, and list the stages in time order, each with"
+                " its own treatment column."
+            )
+    for s, reward in rewards:
+        check_outcome_absent(terms, reward.node, reward.columns, f"the left side of stage {s + 1}")
+
+
+def check_outcome_absent(
+    terms: Terms, left: Node | None, columns: Sequence[str], where: str
+) -> None:
+    """Some of a left side's columns may be covariates, as in I(Y1 - Y0) ~ Y0, but not all."""
+    if left is not None and columns and _used(terms).issuperset(columns):
+        raise QFormulaError(
+            f"The formula's right side holds {listing(columns)}, which makes up {where}"
+            f" ({deparse(left)}). An outcome cannot be used to choose the treatment that precedes"
+            " it. Remove it from the right side."
+        )
+
+
+def _used(terms: Terms) -> set[str]:
+    return {name for node in (*terms.variables, *terms.offsets) for name in names(node)}
+
+
+def check_missing_treatment(stage: Stage, table: Table, outcomes: Sequence[Reward]) -> None:
+    """Without `eligible`, an outcome that follows no treatment may belong to a responder."""
+    observed: Mask = np.any([~np.isnan(reward.values) for reward in outcomes], axis=0)
+    for name in stage.treatments:
+        if count := (is_missing(table[name]) & observed).sum():
+            raise DataError(
+                f"The treatment {name!r} is missing for {people(count)} whose outcome is observed."
+                " Were they responders, who never faced this decision? Then say who did, as in"
+                f" eligible='!is.na({name})'. If the records are simply missing, pass"
+                " eligible='TRUE'."
+            )

@@ -1,0 +1,43 @@
+"""A value for people who have none to carry back: incomplete histories, and missing rewards.
+
+Dropping them would change the mix of responders, and so bias earlier stages even when values are
+missing completely at random. Each is predicted from the terms of the last decision that they
+faced, fitted on the rest of their own group.
+"""
+
+import numpy as np
+
+from qformula.arrays import Floats, Mask
+from qformula.engine.problem import Imputation, Regression
+from qformula.engine.whitening import whiten
+from qformula.errors import DataError, people
+from qformula.trial.branch import Branch
+
+
+def plan_imputations(
+    donors: Mask, recipients: Mask, anchor: Branch, weights: Floats, lacking: str
+) -> list[Imputation]:
+    """Regressions that cover all `recipients`. Both masks lie within the anchor's fitted rows."""
+    options = anchor.model.options
+    arms = (anchor.received[:, None] == np.arange(len(options.values))).astype(float)
+    plans = []
+    # Someone alone in a rare level has no donor like them, and gets the mean of their arm's donors.
+    for design in (anchor.decision.regression.basis, arms) if donors.any() else ():
+        whitening = whiten(
+            design[donors] * np.sqrt(weights[donors, None]), tolerance=1e-5, least_norm=1
+        )
+        covered = recipients & whitening.identifies(design)
+        if covered.any():
+            basis = whitening.apply(design)
+            regression = Regression(donors, basis * donors[:, None])
+            plans.append(Imputation(regression, basis * covered[:, None]))
+        recipients = recipients & ~covered
+    if recipients.any():
+        arm = options.describe(anchor.received[recipients][0])
+        raise DataError(
+            f"{people(recipients.sum())} lack {lacking}, and nobody else in their group who had"
+            f" {arm} has a value to predict theirs from. Leaving them out would bias the earlier"
+            " stages. Supply the values, for instance with ifelse(), or remove that column from the"
+            " formula."
+        )
+    return plans

@@ -1,0 +1,155 @@
+"""A decision's options: which there are, who may have which, and who received which."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from qformula import limits
+from qformula.arrays import Ints, Mask
+from qformula.errors import DataError, QFormulaError, listing, people
+from qformula.formula.design import Design
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import Node, deparse, parse
+from qformula.formula.table import Table
+from qformula.formula.values import Column, as_factor, constant, label
+
+Option = tuple[Any, ...]  # one value for each treatment column
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options in the user's own coding, and the conditions under which each is allowed."""
+
+    treatments: tuple[str, ...]
+    values: tuple[Option, ...]
+    conditions: tuple[tuple[Node, tuple[int, ...]], ...]  # empty if all are allowed for everyone
+
+    @cached_property
+    def labels(self) -> list[Any]:
+        """Each option as users write it: a value, or a tuple at a factorial stage."""
+        return [option if len(option) > 1 else option[0] for option in self.values]
+
+    @cached_property
+    def settings(self) -> list[dict[str, Column]]:
+        return [dict(zip(self.treatments, map(constant, o), strict=True)) for o in self.values]
+
+    def describe(self, index: int) -> str:
+        """``A1 = drug``, or ``source = 1, story = -1``."""
+        pairs = zip(self.treatments, self.values[index], strict=True)
+        return ", ".join(f"{name} = {label(value)}" for name, value in pairs)
+
+    def allowed(self, table: Table, evaluator: Evaluator) -> Mask:
+        """(options, rows). A person has none if a value that the conditions need is missing."""
+        allowed = np.full((len(self.values), table.n), not self.conditions)
+        if not self.conditions:
+            return allowed
+        truth = np.array([evaluator.condition(node, table) for node, _ in self.conditions])
+        written = listing(deparse(node) for node, _ in self.conditions)
+        if (overlap := ((truth == 1).sum(axis=0) > 1).sum()) > 0:
+            raise DataError(
+                f"The conditions in options ({written}) overlap for {people(overlap)}. Make them"
+                " exclusive."
+            )
+        if (uncovered := (truth == 0).all(axis=0).sum()) > 0:
+            raise DataError(
+                f"No condition in options ({written}) holds for {people(uncovered)}. Add one for"
+                " them, or leave them out with eligible=."
+            )
+        for (_, indices), holds in zip(self.conditions, truth == 1, strict=True):
+            allowed[list(indices)] |= holds
+        return allowed
+
+
+def find_options(treatments: tuple[str, ...], declared: Any, table: Table) -> tuple[Options, Ints]:
+    """The options, and the index of each person's own; -1 where their treatment is missing."""
+    factors = [as_factor(table[name]) for name in treatments]
+    known = np.flatnonzero(np.all([factor.codes >= 0 for factor in factors], axis=0))
+    if not len(known):
+        raise DataError(f"The treatment {listing(treatments)} is missing for everyone eligible.")
+    codes = np.zeros(len(known), dtype=int)
+    for factor in factors:
+        combined = codes * len(factor.levels) + factor.codes[known]
+        _, first, codes = np.unique(combined, return_index=True, return_inverse=True)
+    cells = [[_tidy(cell) for cell in table.cells(name, known[first])] for name in treatments]
+    seen = {_key(option): option for option in zip(*cells, strict=True)}
+    received = np.full(table.n, -1)
+    received[known] = codes
+    if declared is None:
+        return Options(treatments, tuple(seen.values()), ()), received
+
+    lists = declared if isinstance(declared, Mapping) else {None: declared}
+    index: dict[tuple[str, ...], int] = {}
+    values: list[Option] = []
+    conditions = []
+    for condition, listed in lists.items():
+        options = [_as_option(entry, treatments) for entry in listed]
+        for option in options:
+            if index.setdefault(_key(option), len(values)) == len(values):
+                values.append(seen.get(_key(option), option))
+        if condition is not None:
+            conditions.append((parse(condition), tuple(index[_key(o)] for o in options)))
+    found = Options(treatments, tuple(values), tuple(conditions))
+    if undeclared := [o if len(o) > 1 else o[0] for key, o in seen.items() if key not in index]:
+        raise DataError(
+            f"The treatment {listing(treatments)} holds {listing(undeclared)}, which is not among"
+            f" the options ({listing(found.labels)}). If it marks people who were not randomised,"
+            " leave them out with eligible=; otherwise add it to options."
+        )
+    received[known] = np.array([index[key] for key in seen])[codes]
+    return found, received
+
+
+def _tidy(cell: Any) -> Any:
+    """pandas turns whole numbers into floats when some are missing; 1.0 is still option 1."""
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+
+
+def _key(option: Option) -> tuple[str, ...]:
+    return tuple(map(label, option))
+
+
+def _as_option(entry: Any, treatments: tuple[str, ...]) -> Option:
+    option = entry if isinstance(entry, tuple) else (entry,)
+    if len(option) != len(treatments):
+        raise QFormulaError(
+            f"The option {entry!r} needs one value for each of {listing(treatments)}."
+        )
+    return option
+
+
+def check_options(options: Options, declared: bool, design: Design, table: Table) -> None:
+    """Refuse options that are probably not what the user means."""
+    for position, name in enumerate(options.treatments):
+        values = list(dict.fromkeys(option[position] for option in options.values))
+        as_number = any(name in v.columns and not v.levels for v in design.variables)
+        if isinstance(table[name], np.ndarray) and as_number:
+            if len(values) > 2 and not declared:
+                odd = 0 if 0 in values and {-1, 1} <= set(values) else None
+                raise DataError(
+                    f"The numeric treatment {name!r} has {len(values)} values ({listing(values)})."
+                    " If one of them means 'not re-randomised', say who faced this decision, as in"
+                    f" eligible='{name} != {'<that value>' if odd is None else odd}'. If they are"
+                    f" all arms, write factor({name}); if they are doses, list them in options=."
+                )
+        elif declared:
+            given = as_factor(table[name]).present()
+            if absent := [value for value in values if label(value) not in given]:
+                raise DataError(
+                    f"Nobody eligible received {name} = {listing(absent)}, so its effect cannot be"
+                    f" estimated; the data have {listing(given)}. Correct or remove that option."
+                )
+    if len(options.values) < 2:
+        raise DataError(
+            f"Everyone eligible has {options.describe(0)}, so there is no decision to learn. People"
+            " who had no choice should be left out of every branch's eligible=."
+        )
+    if len(options.values) > limits.OPTIONS:
+        raise DataError(
+            f"The treatment {listing(options.treatments)} has {len(options.values):,} options; the"
+            f" limit is {limits.OPTIONS}. Group them into fewer."
+        )

@@ -1,0 +1,79 @@
+"""Each stage's reward, for those who faced its decision and those who did not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qformula.arrays import Floats, Ints, Mask
+from qformula.errors import DataError, QFormulaError, listing, people
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import Node, deparse
+from qformula.formula.table import Table
+from qformula.trial.eligibility import NOT_ELIGIBLE
+from qformula.trial.stage import Stage
+
+
+@dataclass(frozen=True)
+class Reward:
+    """One left side, evaluated for the people to whom it applies."""
+
+    node: Node | None
+    columns: tuple[str, ...]
+    applies: Mask  # (n,)
+    values: Floats  # (n,) NaN where it is missing or does not apply
+
+
+def stage_rewards(
+    branches: Sequence[Stage], assigned: Ints, table: Table, *, first: bool
+) -> dict[Node | None, Reward]:
+    """A stage's distinct left sides. Branches that share one share its centre and scale too."""
+    lefts = [stage.sides[0] for stage in branches]
+    # At the first stage nothing is carried back, so the reward of the others is not needed.
+    others = (assigned == NOT_ELIGIBLE) & (not first)
+    if others.any() and len(set(lefts)) > 1:
+        raise DataError(
+            f"{people(others.sum())} are in no branch, and the branches have different left sides,"
+            " so their reward is undefined. Give every branch the same left side, using ifelse()"
+            " if need be."
+        )
+    rewards = {}
+    for left in dict.fromkeys(lefts):
+        applies = others.copy()
+        for b in range(len(lefts)):
+            applies |= (assigned == b) & (lefts[b] == left)
+        values = np.where(applies, 0.0, np.nan)
+        columns: tuple[str, ...] = ()
+        if left is not None:
+            evaluator = Evaluator(branches[lefts.index(left)].functions)
+            values[applies] = evaluator.numbers(left, table.subset(np.flatnonzero(applies)))
+            columns = evaluator.columns_in(left)
+            if others.any() and np.isnan(values[others]).all():
+                raise DataError(_no_reward_for_the_others(left, branches, others.sum()))
+        rewards[left] = Reward(left, columns, applies, values)
+    return rewards
+
+
+def _no_reward_for_the_others(left: Node, branches: Sequence[Stage], count: int) -> str:
+    eligible = " | ".join(str(stage.eligible) for stage in branches)
+    return (
+        f"{deparse(left)} is missing for everyone who is not eligible ({people(count)}). Is their"
+        " reward here zero, or an outcome recorded in another column? Say which on the left side:"
+        f" 'ifelse({eligible}, {deparse(left)}, 0) ~ ...' or"
+        f" 'ifelse({eligible}, {deparse(left)}, <their outcome>) ~ ...'."
+    )
+
+
+def check_counted_once(earlier: Reward, later: Reward, later_place: str) -> None:
+    """Refuse one outcome as the reward of two stages."""
+    shared = [name for name in earlier.columns if name in later.columns]
+    if not shared:
+        return
+    both = np.abs(earlier.values * later.values) > 0  # two left sides may split people between them
+    same_column = len(earlier.columns) == len(later.columns) == 1
+    if both.any() and (same_column or (earlier.values[both] == later.values[both]).all()):
+        raise QFormulaError(
+            f"The outcome {listing(shared)} is also the left side of {later_place.lower()}. Rewards"
+            " add up across stages, so it would count twice. Keep it on the later stage only, and"
+            " start this formula with '~'."
+        )

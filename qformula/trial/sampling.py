@@ -1,0 +1,44 @@
+"""Sampling weights and cluster ids."""
+
+import numpy as np
+
+from qformula.arrays import Floats, Ints
+from qformula.errors import DataError, QFormulaError, people
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import Name
+from qformula.formula.table import Table, check_labels
+from qformula.formula.values import Factor, is_missing
+
+
+def _require_name(argument: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise QFormulaError(
+            f"{argument}= takes a column's name. Put the values in the data and pass its name."
+        )
+
+
+def read_weights(table: Table, name: str) -> Floats:
+    """Positive weights, scaled to average 1."""
+    _require_name("weights", name)
+    weights = Evaluator().numbers(Name(name), table)
+    if bad := (~(weights > 0)).sum():
+        raise DataError(
+            f"The weights in {name!r} are missing, zero or negative for {people(bad)}. Give"
+            " everyone a positive weight, or remove those rows."
+        )
+    return np.asarray(weights / weights.mean())
+
+
+def read_clusters(table: Table, name: str) -> Ints:
+    """Each person's cluster, numbered from 0."""
+    _require_name("cluster", name)
+    column = table[name]
+    if isinstance(column, Factor):
+        check_labels(column, name)
+    clusters = table.identities(name)
+    if missing := is_missing(column).sum():
+        raise DataError(
+            f"The cluster {name!r} is missing for {people(missing)}. Fill it in, or remove those"
+            " rows."
+        )
+    return clusters

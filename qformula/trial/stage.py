@@ -1,0 +1,113 @@
+"""One decision, as the user describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any
+
+from qformula.errors import FormulaError, QFormulaError
+from qformula.formula.evaluate import Functions
+from qformula.formula.syntax import Call, Node, parse, split_formula, walk
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One decision: a model for its Q-function, who faced it, and what they could be given.
+
+    Parameters
+    ----------
+    formula
+        An R formula. The left side is the reward that follows this stage, if there is one:
+        ``"Y ~ x * A"`` or ``"~ x * A"``. Rewards add up across stages.
+    treatment
+        The treatment's column, or several columns for a factorial stage. Any coding will do.
+    eligible
+        An R condition for who faced this decision, such as ``"R == 0"``. By default, everyone.
+    options
+        The allowed treatments: a list, or ``{condition: list}`` if they differ between people.
+        A factorial stage's options are tuples. By default, those seen among the eligible.
+    functions
+        Your own functions for use in the formula and conditions, by name. Each takes arrays and
+        returns one value per row.
+    """
+
+    formula: str
+    treatment: str | Sequence[str]
+    _: KW_ONLY
+    eligible: str | None = None
+    options: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None
+    functions: Functions = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        # Copies, so that a fit cannot change when the caller's lists do.
+        if not isinstance(self.treatment, str) and isinstance(self.treatment, Iterable):
+            object.__setattr__(self, "treatment", tuple(self.treatment))
+        object.__setattr__(self, "options", _copied(self.options))
+        object.__setattr__(self, "functions", dict(self.functions))
+        columns = self.treatments if isinstance(self.treatment, str | tuple) else ()
+        if not columns or not all(isinstance(name, str) for name in columns):
+            raise QFormulaError(
+                f"treatment must be a column's name, or a list of names; got {self.treatment!r}."
+            )
+        if len(set(columns)) < len(columns):
+            raise QFormulaError(f"treatment lists a column twice: {self.treatment!r}.")
+
+    @property
+    def treatments(self) -> tuple[str, ...]:
+        return (self.treatment,) if isinstance(self.treatment, str) else tuple(self.treatment)
+
+    @cached_property
+    def sides(self) -> tuple[Node | None, Node]:
+        """The reward, if any, and the right side."""
+        left, right = split_formula(self.formula)
+        for node in walk(left) if left else ():
+            if isinstance(node, Call) and node.function.rpartition("::")[2] == "Surv":
+                raise FormulaError(
+                    "Censored outcomes, written Surv(...), are not supported: treating censoring"
+                    " times as outcomes would bias every estimate. Use an outcome that is observed"
+                    " for everyone followed, such as survival to a fixed time."
+                )
+        return left, right
+
+    @cached_property
+    def condition(self) -> Node | None:
+        return None if self.eligible is None else parse(self.eligible)
+
+
+def _copied(options: Any) -> Any:
+    if isinstance(options, Mapping):
+        return {condition: _option_list(allowed) for condition, allowed in options.items()}
+    return None if options is None else _option_list(options)
+
+
+def _option_list(options: Any) -> tuple[Any, ...]:
+    listed = () if isinstance(options, str) or not isinstance(options, Iterable) else tuple(options)
+    if not listed:
+        raise QFormulaError(
+            f"options must be a list of treatments, or {{condition: list}}; got {options!r}."
+        )
+    return tuple(tuple(option) if isinstance(option, list) else option for option in listed)
+
+
+Stages = Stage | Sequence[Stage | Sequence[Stage]]
+
+
+def as_branches(stages: Stages) -> tuple[tuple[Stage, ...], ...]:
+    """Each stage as a tuple of its branches."""
+    listed = stages if isinstance(stages, list | tuple) else [stages]
+    nested = tuple(tuple(s) if isinstance(s, list | tuple) else (s,) for s in listed)
+    if not nested or not all(
+        group and all(isinstance(s, Stage) for s in group) for group in nested
+    ):
+        raise QFormulaError(
+            "stages must be a list of Stage objects in time order, such as"
+            " [Stage('~ x * A1', 'A1'), Stage('Y ~ x * A1 + x * A2', 'A2')]."
+        )
+    return nested
+
+
+def place(s: int, branch: str | None = None) -> str:
+    """How messages name a stage, counted from 0, or one of its branches."""
+    return f"Stage {s + 1}" + (f" ({branch})" if branch else "")
