@@ -1,0 +1,24 @@
+"""Data sets that come with the package."""
+
+from importlib.resources import as_file, files
+
+import pandas as pd
+
+from qformula.errors import require_choice
+from qformula.files.delimited import read_data
+
+_PROVENANCE = {"smoking": "simulated stand-in for a smoking cessation trial; no real patients"}
+
+
+def load_data(name: str) -> pd.DataFrame:
+    """Load a bundled data set.
+
+    ``"smoking"`` is **simulated**. It has the columns and sample sizes of the two-stage smoking
+    cessation trial in Chakraborty, Strecher and Murphy, whose data are not public. It shows how
+    that analysis is run; it is no replication, and no evidence about smoking.
+    """
+    require_choice("data set", name, _PROVENANCE)
+    with as_file(files(__name__) / f"{name}_simulated.csv") as path:
+        data = read_data(path)
+    data.attrs["provenance"] = _PROVENANCE[name]
+    return data

@@ -1,0 +1,69 @@
+"""A model file: ``[[stage]]`` tables, and `qlearn`'s options at the top level."""
+
+import inspect
+import tomllib
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any
+
+from qformula.errors import QFormulaError, located, require_choice
+from qformula.files.text import read_text
+from qformula.qlearning import qlearn
+from qformula.trial.stage import Stage, place
+
+_STAGE_KEYS = [name for name in inspect.signature(Stage).parameters if name != "functions"]
+_OPTIONS = [name for name in inspect.signature(qlearn).parameters if name not in ("stages", "data")]
+
+
+def read_model(path: str | PathLike[str]) -> tuple[list[list[Stage]], dict[str, Any]]:
+    """The stages, each as its branches, and the options."""
+    with located(str(path)):
+        try:
+            options = tomllib.loads(read_text(path))
+        except tomllib.TOMLDecodeError as error:
+            raise QFormulaError(
+                f"This is not valid TOML: {error}. Text needs straight quotes, and each stage"
+                " starts with [[stage]]."
+            ) from None
+        _require_keys(options, ["stage", *_OPTIONS])
+        stages = []
+        for s, table in enumerate(_tables(options.pop("stage", None), "stage")):
+            with located(place(s)):
+                branched = set(table) == {"branch"}
+                stages.append(
+                    list(
+                        map(
+                            _stage,
+                            _tables(table["branch"], "stage.branch") if branched else [table],
+                        )
+                    )
+                )
+    if options.get("interval") in ("none", False):  # TOML has no null
+        options["interval"] = None
+    return stages, options
+
+
+def _tables(value: Any, name: str) -> list[dict[str, Any]]:
+    if not (isinstance(value, list) and value and all(isinstance(table, dict) for table in value)):
+        raise QFormulaError(f"Describe each decision in a [[{name}]] table, with double brackets.")
+    return value
+
+
+def _require_keys(table: Mapping[str, Any], known: Iterable[str]) -> None:
+    for key in table:
+        require_choice("key", key, known)
+
+
+def _stage(table: Mapping[str, Any]) -> Stage:
+    for key in table:
+        if key in _OPTIONS:
+            raise QFormulaError(
+                f"{key!r} applies to the whole fit. Move it above the first [[stage]]."
+            )
+    if "branch" in table:
+        raise QFormulaError("With branches, put every key inside a [[stage.branch]] table.")
+    _require_keys(table, _STAGE_KEYS)
+    for key in ("formula", "treatment"):
+        if key not in table:
+            raise QFormulaError(f'The stage has no {key}. Add a line: {key} = "...".')
+    return Stage(**table)

@@ -1,0 +1,130 @@
+"""The result of `qlearn`: thin methods over a frozen record."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from qformula.errors import QFormulaError, located
+from qformula.formula.table import Table
+from qformula.report.comparison import Comparison, default_names
+from qformula.report.layout import Report
+from qformula.report.summary import summary
+from qformula.results import contrasts, effects, rule, tables
+from qformula.results.contrasts import Weights
+from qformula.results.record import Record
+from qformula.settings import Settings
+from qformula.trial.bases import Bases, bases
+from qformula.trial.stage import place
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Fit:
+    """A fitted regime. Stages are numbered from 1; with only one, `stage` may be left out."""
+
+    _record: Record
+
+    @property
+    def settings(self) -> Settings:
+        """The options of the analysis. ``settings.seed`` reproduces it."""
+        return self._record.settings
+
+    def summary(self) -> Report:
+        """Who was counted, the coefficients and the rule, by stage, as text or HTML."""
+        return summary(self._record)
+
+    def tidy(self, stage: int | None = None) -> pd.DataFrame:
+        """A row per coefficient, with its interval and p-value. An aliased term's are NaN."""
+        return tables.tidy(self._record, stage)
+
+    def glance(self) -> pd.DataFrame:
+        """A row per stage or branch: who was counted, how near it is to ties, and its resamples."""
+        return tables.glance(self._record)
+
+    def predict(self, data: Any, stage: int | None = None) -> pd.DataFrame:
+        """Q-values: a column per option, on `data`'s index.
+
+        A value is NaN if the person is not eligible, their history is incomplete, the option is not
+        allowed for them, or the trial cannot identify it.
+        """
+        parts = self._record.stage(stage)
+        with located(place(parts[0].key[0])):
+            return rule.predict([part.rule for part in parts], Table(data))
+
+    def recommend(self, data: Any, stage: int | None = None) -> pd.DataFrame:
+        """Each person's best treatment, in the trial's own coding, on `data`'s index.
+
+        `advantage` is its lead over the runner-up, with `conf_low` and `conf_high`. `decisive` says
+        whether every rival is ruled out, and `not_ruled_out` lists the options that may be best.
+        All allow for having picked the best of several.
+        """
+        parts = self._record.stage(stage)
+        with located(place(parts[0].key[0])):
+            return rule.recommend([part.rule for part in parts], Table(data), self.settings.level)
+
+    def contrast(
+        self,
+        weights: Weights | Sequence[Weights] | Mapping[str, Weights],
+        stage: int | None = None,
+        *,
+        branch: str | None = None,
+        adjust: str | None = None,
+    ) -> pd.DataFrame:
+        """Linear combinations of a stage's coefficients, assuming the best later treatment.
+
+        `weights` is ``{term: weight}``, a list of those, or ``{name: {term: weight}}``. With
+        ``adjust="bonferroni"`` the intervals and p-values hold for all of them at once.
+        """
+        return contrasts.contrast(self._record, weights, stage, branch, adjust)
+
+    def effects(
+        self,
+        stage: int | None = None,
+        *,
+        by: str | Sequence[str] | None = None,
+        at: Mapping[str, Any] | None = None,
+        adjust: str | None = None,
+    ) -> pd.DataFrame:
+        """Each option's mean and every difference, assuming the best later treatment.
+
+        They are averaged over the stage's eligible people, within the subgroups of `by`, after
+        setting the columns in `at` to each of the values given. With ``adjust="bonferroni"`` the
+        differences' intervals and p-values hold for all of them at once.
+        """
+        return effects.effects(self._record, stage, by, at, adjust)
+
+    def test_tailoring(self, variable: str | None = None, stage: int | None = None) -> pd.DataFrame:
+        """Must we keep collecting a variable? A joint test of its tailoring terms, by stage."""
+        return contrasts.test_tailoring(self._record, variable, stage)
+
+    def bases(
+        self, data: Any = None, stage: int | None = None, *, branch: str | None = None
+    ) -> Bases:
+        """A stage's main-effect and tailoring bases, for `data` or for its own eligible people."""
+        part = contrasts.one_branch(self._record, stage, branch)
+        table = self._record.eligible_rows(part) if data is None else Table(data)
+        with located(place(part.key[0], part.rule.model.branch)):
+            return bases(part.rule.model.design, part.rule.model.options, table)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def compare(*fits: Fit, stage: int | None = None, names: Sequence[str] | None = None) -> Comparison:
+    """Set fits' coefficients and intervals beside each other, term by term.
+
+    By default each fit is named by its estimator, and by any other setting in which they differ.
+    """
+    if not fits or not all(isinstance(fit, Fit) for fit in fits):
+        raise QFormulaError("compare() takes fits, as in compare(hard, soft, stage=1).")
+    records = [fit._record for fit in fits]
+    labels = default_names(records) if names is None else [str(name) for name in names]
+    if len(set(labels)) != len(labels) or len(labels) != len(fits):
+        raise QFormulaError(f"names= needs {len(fits)} different names, one for each fit.")
+    return Comparison(dict(zip(labels, records, strict=True)), stage)

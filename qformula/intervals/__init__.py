@@ -1,0 +1,1 @@
+"""Intervals and tests for linear combinations of a branch's coefficients."""

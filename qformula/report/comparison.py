@@ -1,0 +1,77 @@
+"""Several fits' coefficients, term by term."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from qformula.report.layout import Grid, Lines, Report, percent, row_of_numbers
+from qformula.report.summary import method
+from qformula.results.record import Record
+from qformula.results.tables import tidy
+
+_DISTINCTIONS = ("interval", "carry", "level", "multiplier", "pretest_level", "xi")
+
+
+class Comparison:
+    """Prints a row for each term and fit, with its coefficient and interval."""
+
+    def __init__(self, records: Mapping[str, Record], stage: object) -> None:
+        frames = [tidy(record, stage).assign(method=name) for name, record in records.items()]
+        frame = pd.concat(frames, ignore_index=True)
+        keys = [key for key in ("stage", "branch", "term") if key in frame]
+        order = frame.groupby(keys, sort=False, dropna=False).ngroup()
+        frame = frame.assign(order=order).sort_values(["stage", "order"], kind="stable")
+        rest = [name for name in frames[0] if name not in (*keys, "method")]
+        self._frame = frame[[*keys, "method", *rest]].reset_index(drop=True)
+        self._report = _report(self._frame, records)
+
+    def tidy(self) -> pd.DataFrame:
+        """The fits' `tidy` tables, interleaved, with a `method` column."""
+        return self._frame.copy()
+
+    def __repr__(self) -> str:
+        return repr(self._report)
+
+    def _repr_html_(self) -> str:
+        return self._report._repr_html_()
+
+
+def default_names(records: Sequence[Record]) -> list[str]:
+    """Name each fit by its estimator, and by whichever other settings tell the fits apart."""
+    names = [[record.settings.estimator] for record in records]
+    for setting in _DISTINCTIONS:
+        values = [getattr(record.settings, setting) for record in records]
+        if len(set(values)) > 1:
+            for name, value in zip(names, values, strict=True):
+                name.append(str(value) if setting == "interval" else f"{setting}={value}")
+    joined = [", ".join(name) for name in names]
+    return [
+        f"{name} ({i + 1})" if joined.count(name) > 1 else name for i, name in enumerate(joined)
+    ]
+
+
+def _report(frame: pd.DataFrame, records: Mapping[str, Record]) -> Report:
+    levels = {percent(record.settings.level) for record in records.values()}
+    header = (
+        "Variable",
+        "Method",
+        "Coefficient",
+        f"{levels.pop()} interval" if len(levels) == 1 else "Interval",
+    )
+    rows: list[Sequence[str]] = []
+    last_title = last_term = None
+    for row in frame.to_dict("records"):
+        branch = row.get("branch")
+        title = f"Stage {row['stage']}" + (f" ({branch})" if isinstance(branch, str) else "")
+        if title != last_title:
+            rows.append((title,))
+            last_title, last_term = title, None
+        estimate, low, high = row_of_numbers([row["estimate"], row["conf_low"], row["conf_high"]])
+        term = "" if row["term"] == last_term else f"  {row['term']}"
+        rows.append((term, row["method"], estimate, "" if low == "NA" else f"({low}, {high})"))
+        last_term = row["term"]
+    sources = {record.trial.table.provenance for record in records.values()} - {""}
+    notes = [f"{name}: {method(record.settings)}" for name, record in records.items()]
+    return Report(
+        [Grid(header, rows, "<<>>"), Lines([*notes, *(f"Data: {s}" for s in sorted(sources))])]
+    )

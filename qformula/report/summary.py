@@ -1,0 +1,223 @@
+"""The summary of a trial's fit."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from qformula.errors import people
+from qformula.intervals.double_bootstrap import XI_MOST
+from qformula.report.layout import (
+    Block,
+    Grid,
+    Heading,
+    Lines,
+    Report,
+    p_value,
+    percent,
+    row_of_numbers,
+)
+from qformula.report.words import rule_in_words
+from qformula.results.record import BranchRecord, Record
+from qformula.results.tables import coefficients
+from qformula.settings import Settings
+from qformula.trial.model import Model
+from qformula.trial.roster import Group, total
+from qformula.trial.stage import place
+
+# With this share of a later stage near ties, intervals that ignore ties are flagged.
+_NEAR_TIES = 0.05
+
+_FATES = {
+    "fitted": "in the regression",
+    "predicted": "carry back their best predicted Q",
+    "passed": "carry back their own reward",
+    "imputed": "carry back a value predicted from their group",
+    "dropped": "left out",
+    "unneeded": "left out",
+}
+
+
+def summary(record: Record) -> Report:
+    blocks: list[Block] = [Lines(_preamble(record))]
+    for s, roster in enumerate(record.trial.rosters):
+        parts, others = record.stage(s + 1), (*roster.not_eligible, *roster.unknown)
+        if len(parts) > 1:
+            branches = [
+                (f"{total(p.groups):,}", f"in the branch {p.rule.model.branch}", "") for p in parts
+            ]
+            blocks += [Heading(f"{place(s)}: {len(parts)} branches"), _people(others, branches)]
+        for part in parts:
+            blocks += _branch(record, part, others if len(parts) == 1 else ())
+    if notes := list(_notes(record)):
+        blocks += [Heading("Notes"), Lines([f"- {note}" for note in notes])]
+    return Report(blocks)
+
+
+def method(settings: Settings) -> str:
+    """The interval's method, in a phrase."""
+    resamples = f"{settings.n_boot:,} resamples"
+    match settings.interval:
+        case None:
+            return "none (estimates only)"
+        case "auto":
+            text = f"bias-aware (auto), {settings.n_boot:,} draws"
+        case "adaptive":
+            text = f"adaptive bootstrap, {resamples}"
+        case "double-bootstrap":
+            text = f"double bootstrap, {settings.n_boot:,} x {settings.n_inner:,} resamples"
+        case name:
+            text = f"{name} bootstrap, {resamples}"
+    return f"{percent(settings.level)} {text}, seed {settings.seed}"
+
+
+def _preamble(record: Record) -> list[str]:
+    settings, problem = record.settings, record.trial.problem
+    tuning = {
+        "hard-max": "",
+        "hard-threshold": f" (level {settings.pretest_level:g})",
+    }.get(settings.estimator, f" (multiplier {settings.multiplier:g})")
+    stages = f"{len(problem.stages)} stage{'s' * (len(problem.stages) > 1)}"
+    sample = people(problem.n)
+    if settings.cluster is not None:
+        sample += f" in {problem.n_units:,} clusters ({settings.cluster})"
+    if settings.weights is not None:
+        sample += f", weighted by {settings.weights}"
+    return [
+        f"Q-learning: {stages}, {sample}",
+        *([f"Data: {record.trial.table.provenance}"] if record.trial.table.provenance else []),
+        f"Estimator: {settings.estimator}{tuning}, carry = {settings.carry or 'fitted'},"
+        f" {'higher' if settings.maximize else 'lower'} rewards are better",
+        f"Intervals: {method(settings)}",
+    ]
+
+
+def _people(groups: Sequence[Group], first: Sequence[tuple[str, str, str]] = ()) -> Grid:
+    rows: list[Sequence[str]] = [*first]
+    for group in groups:
+        rows.append((f"{group.count:,}", group.reason, _FATES[group.fate]))
+        if group.columns:
+            missing = ", ".join(f"{name} ({count:,})" for name, count in group.columns)
+            rows.append((f"{'':10}missing: {missing}",))
+    return Grid((), [(f"{row[0]:>6}", *row[1:]) if len(row) > 1 else row for row in rows], "><<")
+
+
+def _branch(record: Record, part: BranchRecord, others: Sequence[Group]) -> list[Block]:
+    model, settings = part.rule.model, record.settings
+    columns = coefficients(part, settings.level)
+    eligible = f"eligible ({model.stage.eligible})" if model.stage.eligible else "eligible"
+    rule = rule_in_words(model, columns["estimate"], part.rule.sign, record.trial.table)
+    counts = enumerate(record.recommended(part))
+    given = [f"{count:>8,} get {model.options.describe(i)}" for i, count in counts if count]
+    return [
+        Heading(f"{place(part.key[0], model.branch)}: {model.stage.formula}"),
+        Lines(
+            [
+                f"{people(total(part.groups))} {eligible}"
+                + (f", and {total(others):,} others:" if others else ":")
+            ]
+        ),
+        _people([*part.groups, *others]),
+        _coefficient_grid(columns, settings),
+        Lines(list(_details(record, part))),
+        Lines(["Rule:", *(f"  {line}" for line in rule), "Applied to this trial:", *given]),
+    ]
+
+
+def _coefficient_grid(columns: dict[str, np.ndarray], settings: Settings) -> Grid:
+    tail = (1 - settings.level) / 2
+    header = ["", "Estimate", "Std. error", percent(tail), percent(1 - tail), "p-value"]
+    shown = 2 if settings.interval is None else len(header)
+    rows: list[list[str]] = []
+    for role, title in (("main", "Main effects"), ("tailoring", "Tailoring")):
+        terms = np.flatnonzero(columns["role"] == role)
+        rows += [[title]] if len(terms) else []
+        for j in terms:
+            figures = [
+                columns[name][j] for name in ("estimate", "std_error", "conf_low", "conf_high")
+            ]
+            row = [
+                f"  {columns['term'][j]}",
+                *row_of_numbers(figures),
+                p_value(columns["p_value"][j]),
+            ]
+            rows.append(row[:shown])
+    return Grid(header[:shown], rows, "<>>>>>"[:shown])
+
+
+def _details(record: Record, part: BranchRecord) -> Iterator[str]:
+    model, interval, settings = part.rule.model, part.interval, record.settings
+    if aliased := [
+        t
+        for t, row in zip(model.design.labels, model.coefficient_map, strict=True)
+        if np.isnan(row[0])
+    ]:
+        yield f"Aliased, so dropped (NA): {', '.join(aliased)}"
+    if references := list(_references(model)):
+        yield f"Reference levels: {'; '.join(references)}"
+    sd, silent = record.residual_noise(part)
+    freedom = total(part.groups, "fitted") - len(part.rule.coordinates)
+    yield f"Residual standard error: {sd:.4g} on {freedom:,} degrees of freedom"
+    yield (
+        f"Near ties: for {part.tie_share:.0%} of people, the best two options are within 3.3"
+        " standard errors"
+    )
+    if interval.resample_size is not None:
+        n_units = record.trial.problem.n_units
+        units = "people" if settings.cluster is None else "clusters"
+        xi = "" if interval.xi is None else f" (xi = {interval.xi:g})"
+        yield f"Resamples: {interval.resample_size:,} of {n_units:,} {units}{xi}"
+    if interval.n_restored:
+        yield (
+            f"Lost cells: {interval.n_restored:,} of {settings.n_boot:,} resamples lost a whole"
+            " cell here or at a later stage; each such cell was refitted on one of its people,"
+            " drawn at random"
+        )
+    if silent and settings.interval is not None:
+        yield (
+            f"Exact fits: {silent:,} of the cells hold one person or equal outcomes, so their noise"
+            " is taken from the residual standard error"
+        )
+    if restricted := int(part.branch.restricted.sum()):
+        yield (
+            f"Unidentified options: for {people(restricted)} the data give no Q-value for some"
+            " option, so the rule and the value carried back use only their other options"
+        )
+
+
+def _references(model: Model) -> Iterator[str]:
+    contrasted = {
+        part.variable for parts in model.design.products for part in parts if not part.full
+    }
+    for v, variable in enumerate(model.design.variables):
+        if variable.levels and v in contrasted:
+            if variable.contrasts == "treatment":
+                yield f"{variable.label} = {variable.levels[0]}"
+            else:
+                levels = ", ".join(variable.levels)
+                yield f"{variable.label} has {variable.contrasts} contrasts over {levels}"
+
+
+def _notes(record: Record) -> Iterator[str]:
+    settings = record.settings
+    for omission in record.omissions:
+        s, b = omission.key
+        yield (
+            f"{place(s, record.trial.branches[s][b].model.branch)} omits"
+            f" {', '.join(omission.terms)} of stage {omission.earlier_stage + 1}, which the data"
+            f" suggest it needs (p = {omission.p_value:.2g}). The fitted Q erases such effects: add"
+            " the terms, or pass carry='observed'."
+        )
+    if _may_under_cover(settings) and max(record.tie_shares[1:], default=0) >= _NEAR_TIES:
+        yield (
+            f"Later options nearly tie, where {settings.interval} intervals around"
+            f" {settings.estimator} are known to under-cover; interval='auto' does not."
+        )
+    if settings.xi == "double-bootstrap" and any(p.interval.xi == XI_MOST for p in record.branches):
+        yield f"The double bootstrap stopped at xi = {XI_MOST} without reaching the stated level."
+
+
+def _may_under_cover(settings: Settings) -> bool:
+    if settings.interval == "m-out-of-n":
+        small = not isinstance(settings.xi, str) and settings.xi < 0.1
+        return small or settings.estimator != "hard-max"
+    return settings.interval in ("hybrid", "percentile", "double-bootstrap")

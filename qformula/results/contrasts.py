@@ -1,0 +1,141 @@
+"""Linear combinations of coefficients, and joint tests of tailoring variables."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Floats
+from qformula.errors import QFormulaError, listing, located, require_choice, suggestion
+from qformula.results.record import BranchRecord, Record
+from qformula.results.rule import Rule
+from qformula.results.tables import FIGURES, stacked
+from qformula.trial.model import Model
+from qformula.trial.stage import place
+
+Weights = Mapping[str, float]
+
+
+def family_size(adjust: str | None, count: int) -> int:
+    """Bonferroni's is the one adjustment whose p-values have intervals to match."""
+    if adjust is None:
+        return 1
+    require_choice("adjust", adjust, ("bonferroni",))
+    return max(count, 1)
+
+
+def figures(
+    rule: Rule, contrasts: Floats, offsets: Floats | float, level: float, family: int
+) -> dict[str, Floats]:
+    """Estimates, with intervals and p-values that hold jointly for a family of this size."""
+    estimates, inference = rule.infer(contrasts, offsets, 1 - (1 - level) / family)
+    adjusted = inference._replace(p_value=np.minimum(1, inference.p_value * family))
+    return dict(zip(FIGURES, (estimates, *adjusted), strict=True))
+
+
+def one_branch(record: Record, stage: object, branch: str | None) -> BranchRecord:
+    parts = record.stage(stage)
+    if branch is None and len(parts) == 1:
+        return parts[0]
+    names = [str(part.rule.model.stage.eligible) for part in parts]
+    if branch not in names:
+        raise QFormulaError(f"Say which branch of stage {stage}: branch= takes {listing(names)}.")
+    return parts[names.index(branch)]
+
+
+def contrast(
+    record: Record,
+    weights: Weights | Sequence[Weights] | Mapping[str, Weights],
+    stage: object,
+    branch: str | None,
+    adjust: str | None,
+) -> pd.DataFrame:
+    part = one_branch(record, stage, branch)
+    with located(place(part.key[0], part.rule.model.branch)):
+        named = _named(weights)
+        rows = np.array([_combination(part.rule.model, entry) for _, entry in named])
+    columns = figures(part.rule, rows, 0, record.settings.level, family_size(adjust, len(rows)))
+    names = [name or _describe(entry) for name, entry in named]
+    return stacked(
+        record, [(part, {"contrast": names, **columns, **later(record, part, len(rows))})]
+    )
+
+
+def later(record: Record, part: BranchRecord, count: int) -> dict[str, list[str]]:
+    """A column that says what is assumed of later stages, so that it survives export."""
+    last = part.key[0] + 1 == len(record.trial.branches)
+    return {"assumes": ["no later stage" if last else "best later treatment"] * count}
+
+
+def _named(weights: Any) -> list[tuple[str | None, Weights]]:
+    entries: list[tuple[Any, Any]] = [(None, weights)]
+    if isinstance(weights, list | tuple):
+        entries = [(None, entry) for entry in weights]
+    elif isinstance(weights, Mapping) and any(isinstance(w, Mapping) for w in weights.values()):
+        entries = [(str(name), entry) for name, entry in weights.items()]
+    if not entries or not all(
+        isinstance(entry, Mapping)
+        and all(isinstance(w, Real) and np.isfinite(float(w)) for w in entry.values())
+        and any(entry.values())
+        for _, entry in entries
+    ):
+        raise QFormulaError(
+            "A contrast is {term: weight} with some weight not zero, such as {'A1': 2, 'x:A1': 2}."
+            " For several, pass a list of them, or {name: contrast}."
+        )
+    return entries
+
+
+def _combination(model: Model, weights: Weights) -> Floats:
+    labels = model.design.labels
+    # `A1:x` and `x:A1` are one term, and R's name for the intercept will do.
+    position = {tuple(sorted(term.split(":"))): j for j, term in enumerate(labels)}
+    total = np.zeros(model.coefficient_map.shape[1])
+    for term, weight in weights.items():
+        j = position.get(tuple(sorted(str(term).replace("(Intercept)", "Intercept").split(":"))))
+        if j is None:
+            raise QFormulaError(f"There is no term {term!r}. {suggestion(term, labels)}")
+        if weight and np.isnan(model.coefficient_map[j, 0]):
+            raise QFormulaError(f"{term!r} is aliased, so it has no estimate. Leave it out.")
+        total += weight * np.nan_to_num(model.coefficient_map[j])
+    return total
+
+
+def _describe(weights: Weights) -> str:
+    parts = [
+        f"{'-' if w < 0 else '+'} {'' if abs(w) == 1 else f'{abs(w):g} '}{term}"
+        for term, w in weights.items()
+        if w
+    ]
+    return " ".join(parts).removeprefix("+ ")
+
+
+def test_tailoring(record: Record, variable: str | None, stage: object) -> pd.DataFrame:
+    parts: list[tuple[BranchRecord, dict[str, Any]]] = []
+    known = set()
+    for part in record.select(stage):
+        model, rule = part.rule.model, part.rule
+        estimated = model.tailoring & ~np.isnan(model.coefficient_map[:, 0])
+        rows = []
+        for name in model.design.columns:
+            terms = estimated & model.design.involving([name])
+            if name in model.options.treatments or not terms.any():
+                continue
+            known.add(name)
+            if variable in (None, name):
+                contrasts = model.coefficient_map[terms]
+                p_value = rule.uncertainty.joint_p_value(contrasts, contrasts @ rule.coordinates)
+                rows.append(
+                    (name, ", ".join(np.array(model.design.labels)[terms]), terms.sum(), p_value)
+                )
+        columns = {"variable": object, "terms": object, "df": int, "p_value": float}
+        parts.append((part, {
+            column: np.array([row[j] for row in rows], dtype=kind)
+            for j, (column, kind) in enumerate(columns.items())
+        }))  # fmt: skip
+    if variable is not None and variable not in known:
+        hint = suggestion(variable, sorted(known)) if known else "Cross it with the treatment."
+        raise QFormulaError(f"No tailoring term involves {variable!r}. {hint}")
+    return stacked(record, parts)

@@ -1,0 +1,159 @@
+"""A fitted stage, applied to patients. A rule holds no rows of the trial."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Floats, Ints, Mask, distinct_rows
+from qformula.engine.ties import RESOLUTION
+from qformula.errors import DataError, listing
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.table import Table
+from qformula.intervals.uncertainty import Inference, Uncertainty
+from qformula.trial.eligibility import assign_branches
+from qformula.trial.model import Choices, Model, choices
+from qformula.trial.options import Option
+
+_RESULT_COLUMNS = ("advantage", "conf_low", "conf_high", "decisive", "not_ruled_out")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One branch's fitted Q-function."""
+
+    model: Model
+    gate: Evaluator  # of the branch's `eligible`
+    coordinates: Floats  # (p,) on the engine's scale, where more is better
+    sign: int
+    resolution: float  # a smaller gap between options is rounding error
+    uncertainty: Uncertainty
+
+    def infer(
+        self, contrasts: Floats, offsets: Floats | float, level: float
+    ) -> tuple[Floats, Inference]:
+        """Estimates and intervals, on the outcome's own scale, for (c, p or q) contrasts."""
+        signed = self.sign * contrasts
+        estimates = signed @ self.coordinates[-contrasts.shape[1] :] + offsets
+        return estimates, self.uncertainty.infer(signed, estimates, level)
+
+    def q_values(self, found: Choices) -> Floats:
+        """(options, rows); NaN for an option that is not allowed or not identified."""
+        rows = np.arange(found.allowed.shape[1])
+        values = [
+            self.sign * (self.model.basis(found, option, rows) @ self.coordinates) + offset
+            for option, offset in enumerate(found.design.offset)
+        ]
+        return np.where(self.model.identified(found), values, np.nan)
+
+    def lead(
+        self, found: Choices, option: Ints | int, other: Ints, rows: Ints
+    ) -> tuple[Floats, Floats]:
+        """How much better `option` is than `other`: (rows, q) contrasts, and (rows,) estimates."""
+        contrasts = self.model.contrast(found, option, other, rows)
+        offsets = found.design.offset[option, rows] - found.design.offset[other, rows]
+        leads = contrasts @ self.coordinates[-contrasts.shape[1] :] + self.sign * offsets
+        return contrasts, np.where(np.abs(leads) <= self.resolution, 0, leads)
+
+    def best(self, found: Choices, identified: Mask) -> Ints:
+        """Each row's best option, the first listed if they tie; -1 if none is identified."""
+        best, rows = identified.argmax(axis=0), np.arange(identified.shape[1])
+        for option in range(1, len(identified)):
+            best[identified[option] & (self.lead(found, option, best, rows)[1] > 0)] = option
+        return np.where(identified.any(axis=0), best, -1)
+
+
+def resolution(coordinates: Floats, n: int) -> float:
+    return float(RESOLUTION * np.linalg.norm(coordinates) / np.sqrt(n))
+
+
+def _by_branch(rules: Sequence[Rule], table: Table) -> Iterator[tuple[Rule, Ints, Choices]]:
+    """Each branch's rows. New patients who come without the columns of a lone branch's `eligible`
+    are taken to face its decision."""
+    deciding = [name for name, seen in rules[0].gate.columns.items() if seen["kind"] != "built-in"]
+    if len(rules) == 1 and not any(name in table for name in deciding):
+        assigned: Ints = np.zeros(table.n, dtype=int)
+    else:
+        stages, gates = [rule.model.stage for rule in rules], [rule.gate for rule in rules]
+        assigned = assign_branches(stages, gates, table)
+    for b, rule in enumerate(rules):
+        if len(rows := np.flatnonzero(assigned == b)):
+            part = table.subset(rows)
+            rule.model.design.require_known_levels(part, rule.model.options.treatments)
+            yield rule, rows, choices(rule.model.design, rule.model.options, part)
+
+
+def predict(rules: Sequence[Rule], table: Table) -> pd.DataFrame:
+    labels = list(dict.fromkeys(label for rule in rules for label in rule.model.options.labels))
+    values = np.full((table.n, len(labels)), np.nan)
+    for rule, rows, found in _by_branch(rules, table):
+        columns = [labels.index(label) for label in rule.model.options.labels]
+        values[rows[:, None], columns] = rule.q_values(found).T
+    (treatments, *others) = {rule.model.options.treatments for rule in rules}
+    header: pd.Index
+    if len(treatments) > 1 and not others:
+        header = pd.MultiIndex.from_tuples(labels, names=treatments)
+    else:
+        header = pd.Index(labels, name=None if others else treatments[0], tupleize_cols=False)
+    return pd.DataFrame(values, index=table.index, columns=header)
+
+
+def recommend(rules: Sequence[Rule], table: Table, level: float) -> pd.DataFrame:
+    names = dict.fromkeys(name for rule in rules for name in rule.model.options.treatments)
+    if clash := [name for name in names if name in _RESULT_COLUMNS]:
+        raise DataError(f"The treatment {listing(clash)} has a result column's name. Rename it.")
+    treatments = {name: np.full(table.n, np.nan, dtype=object) for name in names}
+    figures = np.full((3, table.n), np.nan)
+    not_ruled_out = np.full(table.n, None, dtype=object)
+    for rule, rows, found in _by_branch(rules, table):
+        options, identified = rule.model.options, rule.model.identified(found)
+        best = rule.best(found, identified)
+        figures[:, rows], standing = _advantage(rule, found, identified, best, level)
+        known = best >= 0
+        for position, name in enumerate(options.treatments):
+            treatments[name][rows[known]] = _column(options.values, position)[best[known]]
+        first, kind = distinct_rows(standing.T)
+        sets = np.empty(len(first), dtype=object)
+        for i, row in enumerate(first):
+            sets[i] = tuple(options.labels[option] for option in np.flatnonzero(standing[:, row]))
+        not_ruled_out[rows[known]] = sets[kind[known]]
+    results = (*figures, figures[1] > 0, not_ruled_out)
+    columns = {name: pd.Series(cells).infer_objects().array for name, cells in treatments.items()}
+    return pd.DataFrame(
+        {**columns, **dict(zip(_RESULT_COLUMNS, results, strict=True))}, index=table.index
+    )
+
+
+def _column(options: Sequence[Option], position: int) -> np.ndarray[Any, Any]:
+    return np.array([option[position] for option in options], dtype=object)
+
+
+def _advantage(
+    rule: Rule, found: Choices, identified: Mask, best: Ints, level: float
+) -> tuple[Floats, Mask]:
+    """(3, rows): the best option's lead over its closest rival, and the interval's two ends. Also
+    (options, rows): which options cannot be ruled out.
+
+    The best is compared with each of its k - 1 rivals at level 1 - alpha / (k - 1). When all tie,
+    any one option then wins decisively with chance at most alpha / (2(k - 1)), so some option does
+    with chance at most alpha, however the estimates are correlated.
+    """
+    figures = np.full((3, len(best)), np.inf)
+    standing, n_rivals = found.allowed.copy(), identified.sum(axis=0) - 1
+    for rival in range(len(identified)):
+        contested = identified[rival] & (best != rival)
+        for count in np.unique(n_rivals[contested]):
+            rows = np.flatnonzero(contested & (n_rivals == count))
+            contrasts, leads = rule.lead(found, best[rows], np.full(len(rows), rival), rows)
+            first, kind = distinct_rows(np.column_stack([contrasts, leads]))
+            ends = rule.uncertainty.infer(contrasts[first], leads[first], 1 - (1 - level) / count)
+            low, high = ends.conf_low[kind], ends.conf_high[kind]
+            figures[:, rows] = np.minimum(figures[:, rows], [leads, low, high])
+            standing[rival, rows] = ~(low > 0)
+    # Against an option that the data cannot identify, the advantage is unknown.
+    figures[:, (n_rivals < 1) | (found.allowed & ~identified).any(axis=0)] = np.nan
+    return figures, standing

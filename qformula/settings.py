@@ -1,0 +1,95 @@
+"""The settings of one analysis, checked once."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from qformula import limits
+from qformula.engine.carry import ESTIMATORS, CarryRule, shrinkage
+from qformula.errors import QFormulaError, require_choice
+
+INTERVALS = ("auto", "hybrid", "percentile", "m-out-of-n", "adaptive", "double-bootstrap")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`qlearn`'s options, with the seed that was used."""
+
+    estimator: str
+    carry: str | None
+    interval: str | None
+    n_boot: int
+    level: float
+    maximize: bool
+    weights: str | None
+    cluster: str | None
+    seed: int
+    n_jobs: int | None
+    multiplier: float
+    pretest_level: float
+    xi: float | str
+    n_inner: int
+
+    def __post_init__(self) -> None:
+        require_choice("estimator", self.estimator, ESTIMATORS)
+        if self.carry is not None:
+            require_choice("carry", self.carry, ("fitted", "observed"))
+        require_between("level", self.level, 0, 1, example=0.95)
+        require_between("pretest_level", self.pretest_level, 0, 1, example=0.08)
+        if self.multiplier != 0:
+            require_between("multiplier", self.multiplier, 0, np.inf, example=3)
+        if isinstance(self.xi, str):
+            require_choice("xi", self.xi, ("double-bootstrap",))
+        elif self.xi != 0:
+            require_between("xi", self.xi, 0, np.inf, example=0.1)
+        if not isinstance(self.maximize, bool | np.bool_):
+            raise QFormulaError(f"maximize must be True or False; got {self.maximize!r}.")
+        require_jobs(self.n_jobs)
+        if self.interval is not None:
+            require_choice("interval", self.interval, INTERVALS)
+            # With fewer, even the most extreme resamples fall short of the level.
+            fewest = 2 if self.interval == "auto" else int(np.ceil(2 / (1 - self.level) - 1 - 1e-9))
+            require_count("n_boot", self.n_boot, fewest, limits.RESAMPLES)
+            if "double-bootstrap" in (self.interval, self.xi):
+                most = limits.INNER_RESAMPLES // self.n_boot
+                require_count("n_inner", self.n_inner, fewest, most)
+
+    @property
+    def rule(self) -> CarryRule:
+        shrink = shrinkage(self.estimator, self.multiplier, self.pretest_level)
+        return CarryRule(shrink, observed=self.carry == "observed")
+
+
+def require_between(name: str, value: Any, low: float, high: float, example: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not low < float(value) < high:
+        span = f"above {low}" if np.isinf(high) else f"between {low} and {high}"
+        raise QFormulaError(f"{name} must be a number {span}, such as {example}; got {value!r}.")
+
+
+def require_count(name: str, value: Any, least: int, most: int) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise QFormulaError(
+            f"{name} must be a whole number from {least:,} to {most:,}; got {value!r}."
+        )
+
+
+def require_jobs(n_jobs: Any) -> None:
+    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
+        raise QFormulaError(f"n_jobs must be a number of workers, or -1 for all; got {n_jobs!r}.")
+
+
+def seed_from(rng: Any) -> int:
+    """A whole number that reproduces the analysis, whatever form `rng` took."""
+    try:
+        generator = np.random.default_rng(rng)
+    except (TypeError, ValueError):
+        raise QFormulaError(
+            f"rng must be a non-negative whole number or a numpy Generator; got {rng!r}."
+        ) from None
+    return int(rng) if isinstance(rng, Integral) else int(generator.integers(2**31))

@@ -1,0 +1,13 @@
+import os
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """The folder of other people's trial data, which is not part of this repository."""
+    folder = os.environ.get("QFORMULA_PUBLIC_DATA")
+    if not folder:
+        pytest.skip("set QFORMULA_PUBLIC_DATA to the folder of public trial data")
+    return Path(folder)
