@@ -1,5 +1,6 @@
 """Who should get which treatment, when, and how sure we can be."""
 
+from qformula import simulate
 from qformula.datasets import load_data
 from qformula.errors import DataError, FormulaError, QFormulaError
 from qformula.files.delimited import read_data
@@ -21,4 +22,5 @@ __all__ = [
     "load_data",
     "qlearn",
     "read_data",
+    "simulate",
 ]

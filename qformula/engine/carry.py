@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 from scipy import special
@@ -41,15 +40,23 @@ def shrinkage(estimator: str, multiplier: float, pretest_level: float) -> Shrink
     }[estimator]
 
 
+def _positive_part(values: Floats) -> Floats:
+    """In place. numpy vectorises a maximum with a row of zeros, but not with the scalar."""
+    return np.maximum(values, np.zeros(values.shape[-1]), out=values)
+
+
 def _garrote(multiplier: float, gap: Floats, variance: Floats) -> Floats:
     """(1 - multiplier * variance / gap^2)+, without dividing by zero."""
-    squared = gap * gap + _TINY
-    kept = np.maximum(squared - multiplier * variance, 0)
-    return np.divide(kept, squared, out=kept)
+    squared = gap * gap
+    squared += _TINY
+    kept = variance * -multiplier
+    kept += squared
+    return np.divide(_positive_part(kept), squared, out=kept)
 
 
 def _soft_threshold(multiplier: float, gap: Floats, variance: Floats) -> Floats:
-    return gap * _garrote(multiplier, gap, variance)
+    kept = _garrote(multiplier, gap, variance)
+    return np.multiply(kept, gap, out=kept)
 
 
 def _empirical_bayes(multiplier: float, gap: Floats, variance: Floats) -> Floats:
@@ -92,17 +99,20 @@ def carried_value(
         value += decision.offsets[0, rows]
     above_first = gaps(decision, coefficients, rows)
     if shrink is None:
-        best = reduce(np.maximum, above_first)
-        value += np.maximum(best, 0, out=best)
+        value += _positive_part(reduce(np.maximum, above_first))
         return value
     assert covariance is not None
-    regrets: list[Any] = [0.0] * len(decision.shares)
-    for a, b in combinations(range(len(regrets)), 2):
+    regrets: dict[int, Floats] = {}
+    for a, b in combinations(range(len(decision.shares)), 2):
         gap, contrast = above_first[b - 1], decision.contrasts[b - 1, rows]
         if a:
             gap, contrast = gap - above_first[a - 1], contrast - decision.contrasts[a - 1, rows]
         shrunk = shrink(gap, quadratic_forms(covariance, contrast))
-        regrets[a], regrets[b] = np.maximum(regrets[a], shrunk), np.maximum(regrets[b], -shrunk)
-    for regret, gap, share in zip(regrets, [0.0, *above_first], decision.shares, strict=True):
-        value += (regret + gap) * share[rows]
+        for slot, behind in ((a, shrunk), (b, -shrunk)):
+            regrets[slot] = np.maximum(regrets[slot], behind) if slot in regrets else behind
+    for slot, regret in regrets.items():
+        regret = _positive_part(regret)
+        if slot:
+            regret += above_first[slot - 1]
+        value += np.multiply(regret, decision.shares[slot, rows], out=regret)
     return value

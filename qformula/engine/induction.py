@@ -105,4 +105,4 @@ class Induction:
 
 def full_sample(problem: Problem, copies: int = 1) -> Batch:
     """Everyone counted once."""
-    return Batch(problem, np.broadcast_to(np.uint8(1), (copies, problem.n_units)))
+    return Batch(problem, np.ones((1, problem.n_units), dtype=np.uint8), copies=copies)

@@ -15,7 +15,7 @@ from qformula.arrays import Floats, Ints, Mask
 from qformula.engine.problem import Problem, Regression
 
 # A (B, t) tile of this many cells, and the few temporaries beside it, fit in a core's cache.
-_TILE_CELLS = 2**15
+_TILE_CELLS = 2**16
 _PRODUCT_CELLS = 2**22
 # A whitened Gram matrix is near the identity, so an eigenvalue this small is a lost direction.
 _LOST = 1e-10
@@ -29,14 +29,17 @@ class Batch:
     """B resamples of a problem, as counts of its units."""
 
     problem: Problem
-    counts: Ints  # (B, units)
+    counts: Ints  # (B, units), or (1, units) if `copies` share them
     rng: np.random.Generator | None = None  # needed only if a resample loses a direction
+    copies: int = 1
 
     def __len__(self) -> int:
-        return len(self.counts)
+        return max(len(self.counts), self.copies)
 
     def tiles(self) -> Iterator[slice]:
-        step = max(128, min(_TILE_CELLS // len(self), _PRODUCT_CELLS // self.problem.width**2))
+        step = max(
+            128, min(_TILE_CELLS // max(len(self), 32), _PRODUCT_CELLS // self.problem.width**2)
+        )
         return (slice(start, start + step) for start in range(0, self.problem.n, step))
 
     def row_counts(self, rows: slice) -> Floats:
@@ -71,7 +74,9 @@ def _triangle(p: int) -> tuple[Ints, Ints, Ints]:
 def outer_products(rows: Floats) -> Floats:
     """(t, p) to (t, p(p + 1)/2): each row's outer product, upper triangle only."""
     first, second, _ = _triangle(rows.shape[1])
-    return (rows.T[first] * rows.T[second]).T
+    products = rows.T[first]
+    products *= rows.T[second]
+    return products.T
 
 
 def symmetric(packed: Floats, p: int) -> Floats:
@@ -86,18 +91,20 @@ def packed_forms(matrices: Floats) -> Floats:
 
 def quadratic_forms(matrices: Floats, rows: Floats) -> Floats:
     """x'Mx for (B, q, q) covariance matrices and (t, q) rows: (B, t)."""
-    return np.abs(packed_forms(matrices) @ outer_products(rows).T)  # rounding can dip below zero
+    forms = packed_forms(matrices) @ outer_products(rows).T
+    return np.abs(forms, out=forms)  # rounding can dip below zero
 
 
 def solve(batch: Batch, regression: Regression, target: Target) -> Solution:
     """Regress `target` on the basis, once for each resample."""
     p = regression.basis.shape[1]
-    packed, moments = np.zeros((len(batch), p * (p + 1) // 2)), np.zeros((len(batch), p))
+    packed, moments = np.zeros((len(batch.counts), p * (p + 1) // 2)), np.zeros((len(batch), p))
     for rows in batch.tiles():
         weights, basis, y = batch.row_weights(rows), regression.basis[rows], target(rows)
         packed += weights @ outer_products(basis)
-        if len(y) == 1:
-            moments += weights @ (basis * y.T)
+        few, many = sorted((y, weights), key=len)  # a single row is cheaper to fold into the basis
+        if len(few) == 1:
+            moments += many @ (basis * few.T)
         else:
             moments += np.multiply(weights, y, out=weights) @ basis
     gram = symmetric(packed, p)

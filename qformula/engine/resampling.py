@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 _BLOCK_RESAMPLES = 250
 _BLOCK_BYTES = 2**27
-_DRAW_CELLS = 2**15
+_DRAW_CELLS = 2**16
 
 
 def stream(seed: int, *path: int) -> np.random.Generator:

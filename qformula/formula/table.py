@@ -47,7 +47,7 @@ class Table:
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(self._keys)
+        return tuple({**self._keys, **self._assigned})
 
     def __contains__(self, name: str) -> bool:
         return name in self._keys or name in self._assigned
@@ -62,6 +62,8 @@ class Table:
 
     def whole(self, name: str) -> Column:
         """The column over all of the frame's rows, not only this table's."""
+        if name in self._assigned:
+            return self._assigned[name]
         if name not in self._whole:
             self._whole[name] = to_column(self._series(name), name)
         return self._whole[name]
@@ -95,7 +97,7 @@ class Table:
         return part
 
     def assign(self, columns: Mapping[str, Column]) -> Table:
-        """The same rows, with some columns each set to one value."""
+        """The same rows, with some columns set: to one value for all, or to one for each row."""
         changed = self._copy()
         changed._assigned = {**self._assigned, **columns}
         return changed
@@ -107,7 +109,7 @@ class Table:
 
     def _series(self, name: str) -> pd.Series:
         if name not in self._keys:
-            raise DataError(f"The data have no column {name!r}. {suggestion(name, self._keys)}")
+            raise DataError(f"The data have no column {name!r}. {suggestion(name, self.names)}")
         if name in self._repeated:
             raise DataError(f"The data have several columns called {name!r}. Rename all but one.")
         series = self._data[self._keys[name]]

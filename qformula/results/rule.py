@@ -71,7 +71,7 @@ def resolution(coordinates: Floats, n: int) -> float:
     return float(RESOLUTION * np.linalg.norm(coordinates) / np.sqrt(n))
 
 
-def _by_branch(rules: Sequence[Rule], table: Table) -> Iterator[tuple[Rule, Ints, Choices]]:
+def by_branch(rules: Sequence[Rule], table: Table) -> Iterator[tuple[Rule, Ints, Choices]]:
     """Each branch's rows. New patients who come without the columns of a lone branch's `eligible`
     are taken to face its decision."""
     deciding = [name for name, seen in rules[0].gate.columns.items() if seen["kind"] != "built-in"]
@@ -90,7 +90,7 @@ def _by_branch(rules: Sequence[Rule], table: Table) -> Iterator[tuple[Rule, Ints
 def predict(rules: Sequence[Rule], table: Table) -> pd.DataFrame:
     labels = list(dict.fromkeys(label for rule in rules for label in rule.model.options.labels))
     values = np.full((table.n, len(labels)), np.nan)
-    for rule, rows, found in _by_branch(rules, table):
+    for rule, rows, found in by_branch(rules, table):
         columns = [labels.index(label) for label in rule.model.options.labels]
         values[rows[:, None], columns] = rule.q_values(found).T
     (treatments, *others) = {rule.model.options.treatments for rule in rules}
@@ -109,7 +109,7 @@ def recommend(rules: Sequence[Rule], table: Table, level: float) -> pd.DataFrame
     treatments = {name: np.full(table.n, np.nan, dtype=object) for name in names}
     figures = np.full((3, table.n), np.nan)
     not_ruled_out = np.full(table.n, None, dtype=object)
-    for rule, rows, found in _by_branch(rules, table):
+    for rule, rows, found in by_branch(rules, table):
         options, identified = rule.model.options, rule.model.identified(found)
         best = rule.best(found, identified)
         figures[:, rows], standing = _advantage(rule, found, identified, best, level)

@@ -29,6 +29,7 @@ class Trial:
     table: Table
     branches: tuple[tuple[Branch, ...], ...]
     gates: tuple[tuple[Evaluator, ...], ...]  # what evaluates each branch's `eligible`
+    rewards: Floats  # (stages, n) on the outcome's own scale; NaN where missing
     rosters: tuple[Roster, ...]
     problem: Problem
     sign: int  # -1 if the outcome is minimised: the engine always maximises
@@ -75,7 +76,8 @@ def prepare(
         rosters.append(roster)
     problem = Problem(tuple(arrays), table.n, case_weights, clusters)
     gates = tuple(entry.gates for entry in entries)
-    return Trial(table, tuple(built), gates, tuple(rosters), problem, sign)
+    rewards = np.array([np.fmax.reduce([r.values for r in e.rewards.values()]) for e in entries])
+    return Trial(table, tuple(built), gates, rewards, tuple(rosters), problem, sign)
 
 
 def _enter(s: int, stages: tuple[Stage, ...], table: Table) -> _Entry:

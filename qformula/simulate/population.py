@@ -1,0 +1,101 @@
+"""A simulated trial's whole population, as weighted rows.
+
+Discrete variables are enumerated, so their part is exact. Normal variables are integrated over
+Sobol points. A normal that drives nothing is handled exactly too: as an outcome it is replaced by
+its mean, and as a covariate it is mirrored about its mean.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from qformula.arrays import Floats
+from qformula.errors import QFormulaError, located
+from qformula.formula.syntax import Name, names
+from qformula.formula.table import Table
+from qformula.formula.values import Column, Factor, take
+from qformula.simulate.variables import Choice, Normal, Variable, evaluate, mentioned
+from qformula.trial.stage import Stage
+
+WEIGHT = "population weight"
+_MOST_ROWS = 2**22
+_FEWEST_POINTS = 2**9
+
+
+@dataclass(frozen=True)
+class Population:
+    frame: pd.DataFrame  # with a column WEIGHT that adds up to 1
+    chances: dict[str, Floats]  # for each Choice, the chance of the value that each row has
+
+
+def as_table(columns: Mapping[str, Column], n: int) -> Table:
+    return Table(pd.DataFrame(index=pd.RangeIndex(n))).assign(columns)
+
+
+def as_frame(columns: Mapping[str, Column]) -> pd.DataFrame:
+    return pd.DataFrame(
+        {name: c.labels() if isinstance(c, Factor) else c for name, c in columns.items()}
+    )
+
+
+def population(variables: Mapping[str, Variable], stages: Sequence[Stage], rows: int) -> Population:
+    """About `rows` rows if there are normal variables to integrate over."""
+    cells = np.prod(
+        [len(v.values) for v in variables.values() if isinstance(v, Choice)], dtype=float
+    )
+    standard = _normal_points(variables, stages, max(_FEWEST_POINTS, rows / cells))
+    n = max(map(len, standard.values()), default=2)  # two copies keep a saturated model fittable
+    if n * cells > _MOST_ROWS:
+        raise QFormulaError(
+            f"The discrete variables have {cells:,.0f} combinations, too many to find the truth by"
+            " going through them all. Use fewer, or make some Normal."
+        )
+    weights, point = np.full(n, 1 / n), np.arange(n)
+    columns: dict[str, Column] = {}
+    chances: dict[str, Floats] = {}
+    for name, variable in variables.items():
+        table = as_table(columns, len(weights))
+        with located(f"Variable {name!r}"):
+            if isinstance(variable, Normal):
+                columns[name] = variable.column(table, standard[name][point])
+            elif isinstance(variable, Choice):
+                chance = variable.chances(table)
+                codes, kept = np.nonzero(chance)
+                columns = {key: take(column, kept) for key, column in columns.items()}
+                chances = {key: values[kept] for key, values in chances.items()}
+                columns[name], chances[name] = variable.column(codes), chance[codes, kept]
+                weights, point = weights[kept] * chances[name], point[kept]
+            else:
+                columns[name] = evaluate(variable.expression, table)
+    return Population(as_frame({**columns, WEIGHT: weights}), chances)
+
+
+def _normal_points(
+    variables: Mapping[str, Variable], stages: Sequence[Stage], points: float
+) -> dict[str, Floats]:
+    """Standard normal values for each normal variable, all of one length."""
+    from scipy.stats import qmc  # slow to import, and only the lab needs it
+
+    drivers = {name for variable in variables.values() for name in variable.inputs}
+    covariates = {name for stage in stages for name in names(stage.sides[1])}
+    for stage in stages:
+        left = stage.sides[0]
+        conditions = stage.options if isinstance(stage.options, Mapping) else ()
+        drivers.update(mentioned(stage.eligible, *conditions))
+        drivers.update(() if left is None or isinstance(left, Name) else names(left))
+    outcomes = {name for stage in stages if stage.sides[0] for name in names(stage.sides[0])}
+    drivers |= outcomes & covariates
+    normals = [name for name, variable in variables.items() if isinstance(variable, Normal)]
+    random = [name for name in normals if name in drivers] + [
+        name for name in normals if name not in drivers and name not in outcomes
+    ]
+    unit = qmc.Sobol(len(random), seed=0).random_base2(int(np.log2(points / 2))) if random else None
+    values = np.zeros((1, 0)) if unit is None else special.ndtri(unit)
+    standard = dict.fromkeys(normals, np.zeros(2 * len(values)))
+    for name, column in zip(random, values.T, strict=True):
+        column = (column - column.mean()) / column.std()
+        standard[name] = np.concatenate([column, column if name in drivers else -column])
+    return standard

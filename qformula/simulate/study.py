@@ -1,0 +1,213 @@
+"""Repeat an analysis over many simulated data sets."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula import limits
+from qformula.arrays import Floats
+from qformula.engine.resampling import run_all, stream
+from qformula.errors import DataError, QFormulaError, require_choice
+from qformula.fit import Fit
+from qformula.qlearning import qlearn
+from qformula.report.layout import Block, Grid, Heading, Lines, Report, number
+from qformula.results.tables import coefficients
+from qformula.settings import require_count, require_jobs, seed_from
+from qformula.simulate.catalogue import scenario as look_up
+from qformula.simulate.trial import Scenario
+
+Measures = Callable[[Fit], Mapping[str, float]]
+_PER_TASK = 50
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Study:
+    """How an analysis behaved. Each figure has its Monte Carlo standard error, in ``*_mcse``."""
+
+    scenario: Scenario
+    seed: int
+    _coefficients: pd.DataFrame
+    _overall: pd.DataFrame
+    refusals: Mapping[str, int]  # each message, and how many data sets it turned away
+
+    def tidy(self) -> pd.DataFrame:
+        """A row per sample size and coefficient: bias, variance, MSE, coverage, width and power."""
+        return self._coefficients.copy()
+
+    def glance(self) -> pd.DataFrame:
+        """A row per sample size: data sets fitted and refused, regret, and any other measures."""
+        return self._overall.copy()
+
+    def summary(self) -> Report:
+        blocks: list[Block] = [Lines([f"Simulated trial: {self.scenario.name}; seed {self.seed}"])]
+        for overall in self._overall.to_dict("records"):
+            rows = self._coefficients[self._coefficients["n"] == overall["n"]]
+            measures = [name.removesuffix("_mcse") for name in overall if name.endswith("_mcse")]
+            blocks += [
+                Heading(f"n = {overall['n']:,}: {overall['n_fitted']:,} data sets, {overall['n_refused']:,} more refused"),
+                _grid(rows),
+                Lines([f"{m}: {overall[m]:.4f} ({overall[f'{m}_mcse']:.4f})" for m in measures]
+                      + ["Monte Carlo standard errors are in brackets."]),
+            ]  # fmt: skip
+        refused = [
+            f"Refused {count:,} times: {message}" for message, count in self.refusals.items()
+        ]
+        return Report([*blocks, Lines(refused[:3])] if refused else blocks)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def _grid(rows: pd.DataFrame) -> Grid:
+    lines: list[tuple[str, ...]] = []
+    title = None
+    for row in rows.to_dict("records"):
+        branch = row.get("branch")
+        here = f"Stage {row['stage']}" + (f" ({branch})" if isinstance(branch, str) else "")
+        lines += [] if here == title else [(title := here,)]
+        shares = (
+            "NA" if np.isnan(row[name]) else f"{row[name]:.1%} ({100 * row[f'{name}_mcse']:.1f})"
+            for name in ("coverage", "power")
+        )
+        figures = (number(row[name], 1) for name in ("truth", "bias", "variance", "mse", "width"))
+        lines.append((f"  {row['term']}", *figures, *shares))
+    header = ("", "Truth", "Bias", "Variance", "MSE", "Width", "Coverage", "Power")
+    return Grid(header, lines, "<>>>>>>>")
+
+
+def study(
+    scenario: Scenario | str,
+    n: int | Iterable[int] | None = None,
+    *,
+    n_datasets: int = 1000,
+    regret: bool = True,
+    measures: Measures | None = None,
+    rng: Any = None,
+    n_jobs: int | None = None,
+    **options: Any,
+) -> Study:
+    """Fit `scenario`'s models to many of its data sets.
+
+    Parameters
+    ----------
+    scenario
+        A `Scenario`, or the name of one of `scenarios()`.
+    n
+        The number of people, or several numbers to compare when planning a trial's size.
+    n_datasets
+        How many data sets of each size.
+    regret
+        Whether to find each learned rule's shortfall from the optimal value.
+    measures
+        A function from a fit to ``{name: number}``, for anything else to be averaged.
+    rng
+        The same seed gives the same data sets, whatever the analysis and `n_jobs`.
+    options
+        Passed to `qlearn`, such as ``estimator=`` and ``interval=``.
+    """
+    design = scenario if isinstance(scenario, Scenario) else look_up(scenario)
+    sizes = [design.n] if n is None else list(dict.fromkeys(n)) if isinstance(n, Iterable) else [n]
+    require_count("n_datasets", n_datasets, 2, limits.SIMULATED_DATASETS)
+    require_jobs(n_jobs)
+    for size in sizes or [None]:
+        require_count("n", size, 1, limits.SIMULATED_PEOPLE)
+    for name in options:
+        require_choice("option", name, list(inspect.signature(qlearn).parameters)[2:])
+    if options.get("maximize", design.maximize) != design.maximize:
+        raise QFormulaError("Set maximize= on the Scenario, since its truth depends on it.")
+    seed, truth = seed_from(rng), design.truth(options.get("carry") or "fitted")
+    branches = truth["branch"].fillna("") if "branch" in truth else [""] * len(truth)
+    keys = list(zip(truth["stage"], branches, truth["term"], strict=True))
+    work = partial(_repeat, design, {**design.options, **options}, keys, regret, measures, seed)
+
+    tables, overall, refusals = [], [], Counter[str]()
+    for size in sizes:
+        starts = range(0, n_datasets, _PER_TASK)
+        tasks = [(size, range(start, min(start + _PER_TASK, n_datasets))) for start in starts]
+        runs = [run for task in run_all(work, tasks, n_jobs) for run in task]
+        refusals.update(run for run in runs if isinstance(run, str))
+        fitted = [run for run in runs if not isinstance(run, str)]
+        if len(fitted) < 2:
+            raise DataError(
+                f"At n = {size:,} the data sets cannot be fitted. {max(refusals, key=refusals.__getitem__)}"
+            )
+        figures = _performance(np.array([run[0] for run in fitted]), truth["truth"].to_numpy())
+        tables.append(pd.concat([pd.DataFrame({"n": size}, truth.index), truth, figures], axis=1))
+        row: dict[str, Any] = {
+            "n": size,
+            "n_fitted": len(fitted),
+            "n_refused": n_datasets - len(fitted),
+        }
+        for name, values in pd.DataFrame([run[1] for run in fitted]).astype(float).items():
+            row[name], row[f"{name}_mcse"] = values.mean(), values.sem()
+        overall.append(row)
+    return Study(
+        design,
+        seed,
+        pd.concat(tables, ignore_index=True),
+        pd.DataFrame(overall),
+        dict(refusals.most_common()),
+    )
+
+
+def _repeat(
+    design: Scenario,
+    options: Mapping[str, Any],
+    keys: list[tuple[int, str, str]],
+    regret: bool,
+    measures: Measures | None,
+    seed: int,
+    n: int,
+    datasets: range,
+) -> list[str | tuple[Floats, dict[str, float]]]:
+    """For each data set: why it was refused, or its (terms, 3) estimates and ends, and measures."""
+    runs: list[str | tuple[Floats, dict[str, float]]] = []
+    for dataset in datasets:
+        rng = stream(seed, n, dataset)
+        data = design.generate(n, rng)
+        try:
+            fit = qlearn(design.stages, data, rng=rng, **options)
+            other = {"regret": design.regret(fit)} if regret else {}
+        except QFormulaError as refusal:
+            runs.append(str(refusal))
+            continue
+        found = {}
+        for part in fit._record.branches:
+            table, branch = coefficients(part, fit.settings.level), part.rule.model.branch or ""
+            rows = zip(
+                table["term"], table["estimate"], table["conf_low"], table["conf_high"], strict=True
+            )
+            found.update({(part.key[0] + 1, branch, term): figures for term, *figures in rows})
+        figures = np.array([found.get(key, [np.nan] * 3) for key in keys])
+        runs.append((figures, {**other, **(measures(fit) if measures else {})}))
+    return runs
+
+
+def _performance(runs: Floats, truth: Floats) -> pd.DataFrame:
+    """From (data sets, terms, 3) estimates and ends. Each figure is a mean over the data sets in
+    which the term was estimated, so each has the same kind of Monte Carlo error."""
+    estimate, low, high = (pd.DataFrame(runs[:, :, j]) for j in range(3))
+    count = estimate.count()
+    each = {
+        "bias": estimate - truth,
+        "variance": (estimate - estimate.mean()) ** 2 * count / (count - 1),
+        "mse": (estimate - truth) ** 2,
+        "coverage": ((low <= truth) & (truth <= high)).astype(float).mask(low.isna()),
+        "width": high - low,
+        "power": ((low > 0) | (high < 0)).astype(float).mask(low.isna()),
+    }
+    table = {"n_estimated": count}
+    for name, values in each.items():
+        table[name], table[f"{name}_mcse"] = values.mean(), values.sem()
+    return pd.DataFrame(table)

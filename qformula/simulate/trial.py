@@ -1,0 +1,200 @@
+"""A trial to simulate: how its data arise, how they are analysed, and what is true."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula import limits
+from qformula.arrays import Floats, Ints
+from qformula.errors import QFormulaError, located, suggestion
+from qformula.fit import Fit
+from qformula.formula.values import Column, label, take
+from qformula.qlearning import qlearn
+from qformula.results.rule import by_branch
+from qformula.settings import require_count, seed_from
+from qformula.simulate.population import WEIGHT, Population, as_frame, as_table, population
+from qformula.simulate.variables import Choice, Computed, Normal, Parameter, Variable, evaluate
+from qformula.trial.stage import Stage, Stages, as_branches
+
+_ROWS_FOR_TRUTH = 2**18
+_ROWS_FOR_VALUES = 2**15
+_OWN_COLUMNS = ("cluster", "weight", WEIGHT)
+
+
+@dataclass(frozen=True, eq=False)
+class Scenario:
+    """A simulated trial, with the models that will be fitted to it.
+
+    Parameters
+    ----------
+    variables
+        Each column's distribution, in time order: `Normal`, `Choice`, `Binary` or `Computed`.
+    stages
+        The models, as for `qlearn`. Each treatment must be a `Choice`.
+    n
+        The usual number of people.
+    missing
+        For some columns, the chance that a value goes unrecorded.
+    clusters
+        How many clusters people fall into. Their sizes vary about threefold, and the analysis is
+        given ``cluster="cluster"``.
+    sampling
+        Each person's relative chance of being recruited. The analysis is given its inverse as
+        ``weights="weight"``.
+    maximize
+        False if lower rewards are better.
+    """
+
+    variables: Mapping[str, Variable]
+    stages: Stages
+    _: KW_ONLY
+    n: int = 300
+    missing: Mapping[str, Parameter] = field(default_factory=dict)
+    clusters: int | None = None
+    sampling: Parameter | None = None
+    maximize: bool = True
+    name: str = "custom"
+
+    def __post_init__(self) -> None:
+        for name, variable in self.variables.items():
+            if not isinstance(variable, Normal | Choice | Computed) or name in _OWN_COLUMNS:
+                raise QFormulaError(
+                    f"Variable {name!r} must be a Normal, Choice, Binary or Computed, and not be"
+                    " called 'cluster' or 'weight'."
+                )
+            if getattr(variable, "per_cluster", False) and self.clusters is None:
+                raise QFormulaError(f"Variable {name!r} is per_cluster, so give clusters= too.")
+        for name in (name for stage in self._branches for name in stage.treatments):
+            if not isinstance(self.variables.get(name), Choice):
+                raise QFormulaError(f"The treatment {name!r} must be a Choice among the variables.")
+        for name in self.missing:
+            if name not in self.variables:
+                raise QFormulaError(f"missing= names {name!r}. {suggestion(name, self.variables)}")
+        if self.clusters is not None:
+            require_count("clusters", self.clusters, 2, limits.SIMULATED_PEOPLE)
+
+    @property
+    def _branches(self) -> list[Stage]:
+        return [stage for branches in as_branches(self.stages) for stage in branches]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What `qlearn` must be told about this design."""
+        return {
+            "maximize": self.maximize,
+            "cluster": None if self.clusters is None else "cluster",
+            "weights": None if self.sampling is None else "weight",
+        }
+
+    def generate(self, n: int | None = None, rng: Any = None) -> pd.DataFrame:
+        """One simulated data set."""
+        n = self.n if n is None else n
+        require_count("n", n, self.clusters or 1, limits.SIMULATED_PEOPLE)
+        generator = np.random.default_rng(seed_from(rng))
+        # With unequal recruitment, people are drawn from a larger pool.
+        pool = n if self.sampling is None else 10 * n
+        columns = self._draw(pool, generator)
+        if self.sampling is not None:
+            chance = evaluate(self.sampling, as_table(columns, pool))
+            if not (chance > 0).all():
+                raise QFormulaError(f"sampling={self.sampling!r} must be positive for everyone.")
+            kept = np.flatnonzero(generator.random(pool) < chance * n / chance.sum())
+            columns = {name: take(c, kept) for name, c in {**columns, "weight": 1 / chance}.items()}
+            n = len(kept)
+        frame, table = as_frame(columns), as_table(columns, n)
+        for name, chance_missing in self.missing.items():
+            frame[name] = frame[name].mask(generator.random(n) < evaluate(chance_missing, table))
+        frame.attrs["provenance"] = f"simulated ({self.name})"
+        return frame
+
+    def _draw(self, n: int, rng: np.random.Generator) -> dict[str, Column]:
+        columns: dict[str, Column] = {}
+        cluster: Ints = np.arange(n)
+        if self.clusters is not None:
+            sizes = np.cumsum(rng.uniform(1, 3, self.clusters))
+            cluster = np.searchsorted(sizes, (np.arange(n) + 0.5) / n * sizes[-1])
+            columns["cluster"] = cluster + 1.0
+        groups = self.clusters or n
+        table = as_table({}, n)
+        for name, variable in self.variables.items():
+            with located(f"Variable {name!r}"):
+                table = table.assign(columns)
+                if isinstance(variable, Normal):
+                    shared = variable.per_cluster
+                    standard = (
+                        rng.standard_normal(groups)[cluster] if shared else rng.standard_normal(n)
+                    )
+                    columns[name] = variable.column(table, standard)
+                elif isinstance(variable, Choice):
+                    if variable.per_cluster:
+                        uniform = ((rng.permutation(groups) + rng.random()) / groups)[cluster]
+                    else:
+                        uniform = rng.random(n)
+                    cumulative = np.cumsum(variable.chances(table), axis=0)
+                    columns[name] = variable.column(
+                        (uniform * cumulative[-1] >= cumulative[:-1]).sum(axis=0)
+                    )
+                else:
+                    columns[name] = evaluate(variable.expression, table)
+        return columns
+
+    def _limit(self, rows: int, carry: str) -> tuple[Population, Fit]:
+        """The population, and the fit to all of it."""
+        everyone = population(self.variables, self._branches, rows)
+        options = {"interval": None, "carry": carry, "maximize": self.maximize, "weights": WEIGHT}
+        return everyone, qlearn(self.stages, everyone.frame, **options)
+
+    @cached_property
+    def _truths(self) -> dict[str, tuple[pd.DataFrame, float]]:
+        return {}
+
+    def _truth(self, carry: str) -> tuple[pd.DataFrame, float]:
+        if carry not in self._truths:
+            everyone, fit = self._limit(_ROWS_FOR_TRUTH, carry)
+            table = fit.tidy().loc[:, :"estimate"].rename(columns={"estimate": "truth"})
+            table["truth"] = table["truth"].mask(table["truth"].abs() < 1e-12, 0.0)
+            self._truths[carry] = table, _value(fit, everyone, fit)
+        return self._truths[carry]
+
+    def truth(self, carry: str = "fitted") -> pd.DataFrame:
+        """The coefficients that the models have in the whole population, with nothing missing."""
+        return self._truth(carry)[0].copy()
+
+    @property
+    def optimal_value(self) -> float:
+        """The mean total reward under the population's rule: the optimum, if the models are right."""
+        return self._truth("observed")[1]
+
+    @cached_property
+    def _yardstick(self) -> tuple[Population, Fit, float]:
+        everyone, fit = self._limit(_ROWS_FOR_VALUES, "observed")
+        return everyone, fit, _value(fit, everyone, fit)
+
+    def regret(self, fit: Fit) -> float:
+        """How much worse than `optimal_value` the population would fare under a fit's rule."""
+        everyone, limit, best = self._yardstick
+        return (best - _value(fit, everyone, limit)) * (1 if self.maximize else -1)
+
+
+def _value(fit: Fit, everyone: Population, limit: Fit) -> float:
+    """The mean total reward of those who happened to follow `fit`'s rule, weighted to stand for all."""
+    trial = limit._record.trial
+    weights: Floats = everyone.frame[WEIGHT].to_numpy(copy=True)
+    for s, branches in enumerate(trial.branches):
+        rules = [part.rule for part in fit._record.stage(s + 1)]
+        for rule, rows, found in by_branch(rules, trial.table):
+            branch = next(b for b in branches if b.model.branch == rule.model.branch)
+            position = {tuple(map(label, o)): i for i, o in enumerate(branch.model.options.values)}
+            own = [position[tuple(map(label, option))] for option in rule.model.options.values]
+            best = np.array([*own, 0])[rule.best(found, rule.model.identified(found))]
+            weights[rows] *= branch.received[rows] == best
+            for name in rule.model.options.treatments:
+                weights[rows] /= everyone.chances[name][rows]
+    total = trial.rewards.sum(axis=0)
+    return float(np.average(total[~np.isnan(total)], weights=weights[~np.isnan(total)]))

@@ -1,0 +1,125 @@
+"""The distributions from which a simulated trial is built.
+
+Every parameter is a number, or an R expression in the variables that come before.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from qformula.arrays import Floats, Ints
+from qformula.errors import QFormulaError, listing
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import Node, names, parse
+from qformula.formula.table import Table
+from qformula.formula.values import Column, from_labels
+
+Parameter = float | str
+
+
+@lru_cache(maxsize=1024)
+def _tree(parameter: Parameter) -> Node:
+    return parse(str(parameter))
+
+
+def evaluate(parameter: Parameter, table: Table) -> Floats:
+    """(rows,)."""
+    return Evaluator().numbers(_tree(parameter), table)
+
+
+def mentioned(*parameters: Parameter | None) -> Iterator[str]:
+    return (name for given in parameters if given is not None for name in names(_tree(given)))
+
+
+@dataclass(frozen=True)
+class Normal:
+    """A normal variable. With ``per_cluster=True`` everyone in a cluster shares one draw."""
+
+    mean: Parameter = 0
+    sd: Parameter = 1
+    _: KW_ONLY
+    per_cluster: bool = False
+
+    @property
+    def inputs(self) -> set[str]:
+        return set(mentioned(self.mean, self.sd))
+
+    def column(self, table: Table, standard: Floats) -> Floats:
+        sd = evaluate(self.sd, table)
+        if (sd < 0).any():
+            raise QFormulaError(f"The standard deviation {self.sd!r} is negative for some people.")
+        return evaluate(self.mean, table) + sd * standard
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of some values, equally likely unless `probabilities` are given: a treatment, say.
+
+    It is missing for those who fail the condition `when`. With ``per_cluster=True`` whole clusters
+    are randomised, in numbers as near to the probabilities as can be.
+    """
+
+    values: Sequence[Any]
+    probabilities: Sequence[Parameter] | None = None
+    _: KW_ONLY
+    when: str | None = None
+    per_cluster: bool = False
+
+    def __post_init__(self) -> None:
+        count = len(self.values)
+        if not count or len(set(self.values)) < count or len(self._chances) != count:
+            raise QFormulaError(
+                f"A Choice needs distinct values and one probability for each; got {self.values!r}"
+                f" and {self.probabilities!r}."
+            )
+
+    @property
+    def _chances(self) -> Sequence[Parameter]:
+        even = [1 / len(self.values)] * len(self.values)
+        return even if self.probabilities is None else self.probabilities
+
+    @property
+    def inputs(self) -> set[str]:
+        return set(mentioned(*self._chances, self.when))
+
+    def chances(self, table: Table) -> Floats:
+        """(values + 1, rows). The last is 1 for those who get no value, and 0 for the rest."""
+        chances = np.array([evaluate(chance, table) for chance in self._chances])
+        applies = np.ones(table.n, bool) if self.when is None else evaluate(self.when, table) == 1
+        valid = (chances >= 0).all(axis=0) & (np.abs(chances.sum(axis=0) - 1) < 1e-9)
+        if not valid[applies].all():
+            raise QFormulaError(
+                f"The probabilities {listing(self._chances)} must be known, be at least 0 and add"
+                " up to 1 for everyone. plogis() keeps an expression between 0 and 1."
+            )
+        return np.vstack([np.where(applies, chances, 0), ~applies])
+
+    def column(self, codes: Ints) -> Column:
+        """From positions among the values; one past the end is missing."""
+        if any(isinstance(value, str) for value in self.values):
+            return from_labels(codes, [*map(str, self.values), ""])
+        return np.array([*self.values, np.nan], dtype=float)[codes]
+
+
+def Binary(
+    probability: Parameter = 0.5, values: Sequence[Any] = (0, 1), *, when: str | None = None
+) -> Choice:
+    """The second of two values with this probability, and otherwise the first."""
+    return Choice(values, [f"1 - ({probability})", probability], when=when)
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A function of earlier variables, such as who responded: ``Computed("Y1 > 0.5")``."""
+
+    expression: str
+
+    @property
+    def inputs(self) -> set[str]:
+        return set(mentioned(self.expression))
+
+
+Variable = Normal | Choice | Computed
