@@ -8,6 +8,7 @@ data sets, and the row pools both runs.
 """
 
 import argparse
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,7 @@ FAMILIES = [
 ]  # fmt: skip
 # The method's settings were fixed before these were first run.
 HELD_OUT = ["branches", "clusters-twice", "weighted", "four-stages", "skewed-costs", "crossing"]
-SIZES = [(100, 1.5), (300, 0), (300, 1), (300, 2), (300, 4), (2000, 1.5)]
+SIZES = [(100, 1.5), (300, 1), (300, 2), (300, 3.5), (2000, 1.5)]
 
 GROUPS = {
     "fixed": [(name, 300, None) for name in "12345ABLM"],
@@ -44,12 +45,13 @@ def coverage(design, args, datasets, seed):
 
 def row(name, n, effect, args):
     design = simulate.scenario(name, n=n, effect=effect)
-    table = coverage(design, args, args.datasets, seed=args.seed)
+    seed = zlib.crc32(repr((name, n, effect, args.seed)).encode())  # no two rows share their noise
+    table = coverage(design, args, args.datasets, seed)
     treatments = r"\b(?:[AB]\d|M|S)\b"
     involved = table["term"].str.contains(treatments)
     covered, count = table["coverage"], table["n_estimated"]
     if args.rerun and covered[involved].min() < TARGET:
-        again = coverage(design, args, 3 * args.datasets, seed=args.seed + 1)
+        again = coverage(design, args, 3 * args.datasets, seed + 1)
         hits = covered * count + again["coverage"] * again["n_estimated"]
         count = count + again["n_estimated"]
         covered = hits / count

@@ -51,7 +51,7 @@ def qlearn(
         ``"percentile"``, ``"m-out-of-n"``, ``"adaptive"`` and ``"double-bootstrap"``. ``None``
         gives estimates only.
     n_boot
-        How many resamples, or draws for ``"auto"``.
+        How many resamples a bootstrap takes. ``"auto"`` needs none.
     level
         The intervals' confidence level.
     maximize

@@ -50,7 +50,7 @@ class Settings:
         if self.interval is not None:
             require_choice("interval", self.interval, INTERVALS)
             # With fewer, even the most extreme resamples fall short of the level.
-            fewest = 2 if self.interval == "auto" else int(np.ceil(2 / (1 - self.level) - 1 - 1e-9))
+            fewest = 0 if self.interval == "auto" else int(np.ceil(2 / (1 - self.level) - 1 - 1e-9))
             require_count("n_boot", self.n_boot, fewest, limits.RESAMPLES)
             if "double-bootstrap" in (self.interval, self.xi):
                 most = limits.INNER_RESAMPLES // self.n_boot

@@ -103,6 +103,6 @@ class Induction:
         return value
 
 
-def full_sample(problem: Problem, copies: int = 1) -> Batch:
+def full_sample(problem: Problem) -> Batch:
     """Everyone counted once."""
-    return Batch(problem, np.ones((1, problem.n_units), dtype=np.uint8), copies=copies)
+    return Batch(problem, np.ones((1, problem.n_units), dtype=np.uint8))

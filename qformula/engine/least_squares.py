@@ -29,12 +29,11 @@ class Batch:
     """B resamples of a problem, as counts of its units."""
 
     problem: Problem
-    counts: Ints  # (B, units), or (1, units) if `copies` share them
+    counts: Ints  # (B, units)
     rng: np.random.Generator | None = None  # needed only if a resample loses a direction
-    copies: int = 1
 
     def __len__(self) -> int:
-        return max(len(self.counts), self.copies)
+        return len(self.counts)
 
     def tiles(self) -> Iterator[slice]:
         step = max(
@@ -98,13 +97,12 @@ def quadratic_forms(matrices: Floats, rows: Floats) -> Floats:
 def solve(batch: Batch, regression: Regression, target: Target) -> Solution:
     """Regress `target` on the basis, once for each resample."""
     p = regression.basis.shape[1]
-    packed, moments = np.zeros((len(batch.counts), p * (p + 1) // 2)), np.zeros((len(batch), p))
+    packed, moments = np.zeros((len(batch), p * (p + 1) // 2)), np.zeros((len(batch), p))
     for rows in batch.tiles():
         weights, basis, y = batch.row_weights(rows), regression.basis[rows], target(rows)
         packed += weights @ outer_products(basis)
-        few, many = sorted((y, weights), key=len)  # a single row is cheaper to fold into the basis
-        if len(few) == 1:
-            moments += many @ (basis * few.T)
+        if len(y) == 1:  # the same for every resample, so cheaper to fold into the basis
+            moments += weights @ (basis * y.T)
         else:
             moments += np.multiply(weights, y, out=weights) @ basis
     gram = symmetric(packed, p)

@@ -2,8 +2,7 @@
 
 The largest of several noisy Q-values overstates the best true one, most of all when they tie. How
 near to ties they are is uncertain, so the bias is bounded over a confidence ellipsoid for the later
-stage's tailoring coefficients. Points of the ellipsoid are written as steps u from the estimate, in
-coordinates where it is a ball.
+stage's tailoring coefficients.
 """
 
 from __future__ import annotations
@@ -16,93 +15,90 @@ from scipy import special
 from qformula.arrays import Floats, Ints, distinct_rows, sum_by
 from qformula.engine.least_squares import outer_products, symmetric
 from qformula.engine.problem import Decision
-from qformula.intervals.uncertainty import covariance_root
+from qformula.intervals.comparisons import TINY, Comparisons, Ties
+from qformula.intervals.uncertainty import apply
 
-ELLIPSOID_LEVEL = 0.95
-_STEPS = 1.2 * 0.65 ** np.arange(8)  # in standard errors
+# These four were set by simulation, on the lab's designs that are not held out.
+_ELLIPSOID_LEVEL = 0.99
+_WIDENING = 1.11
+_WIDENING_PER_DOUBLING = 0.3
+_PULL = 0.25  # from the middle of the range towards the bias at the estimate
+
+_PATIENTS = 8
+_STEPS = 1.2 * 0.65 ** np.arange(8)  # as shares of half the radius
 _SEARCH_ROWS = 1000
 _CELLS = 2**16
-_TINY = 1e-300
 
 
 @dataclass(frozen=True)
-class Ties:
-    """t people's Q-values, relative to their first option, as linear functions of the step."""
+class BiasRange:
+    """The bias that one later branch can put into an earlier branch's p coefficients."""
 
-    at_estimate: Floats  # (k, t); minus infinity in slots that are not in use
-    slopes: Floats  # (k, t, q)
-    spread: Floats  # (k, k, t) the standard error of each gap
+    vertices: Floats  # (J, p): the bias at the later estimate, and then at its extremes
+    n_options: int
 
-    @classmethod
-    def of(cls, decision: Decision, rows: Ints, estimate: Floats, root: Floats) -> Ties:
-        contrasts = np.concatenate([0 * decision.contrasts[:1, rows], decision.contrasts[:, rows]])
-        values, slopes = contrasts @ estimate, contrasts @ root
-        if decision.offsets is not None:
-            values[1:] += decision.offsets[1:, rows]
-        in_use = decision.shares[:, rows] > 0
-        spread = np.array([np.linalg.norm(slopes - slope, axis=2) for slope in slopes])
-        return cls(np.where(in_use, values, -np.inf), slopes, spread * in_use)
+    @property
+    def _widening(self) -> float:
+        """The standard error is that of a linear approximation, so the range must also hold the
+        maximum's own scatter near a tie, which grows with the number of options."""
+        return _WIDENING + _WIDENING_PER_DOUBLING * float(np.log2(self.n_options / 2))
 
-    def optimism(self, steps: Floats) -> tuple[Floats, Floats]:
-        """At (J, q) steps: each person's (J, t) bias, and its (k, J, t) slope in each Q-value.
+    def along(self, contrasts: Floats) -> tuple[Floats, Floats]:
+        """For (c, p or q) contrasts: the bias to subtract, and how far off that may be."""
+        bias = apply(self.vertices, contrasts)
+        middle = (bias.max(axis=1) + bias.min(axis=1)) / 2
+        return middle + _PULL * (bias[:, 0] - middle), self._widening * np.ptp(bias, axis=1) / 2
 
-        One rival adds E(noise - gap)+ to the maximum, exactly. Several add about the root of the
-        sum of squares: within 6% for up to eight tied options, and exact for a 2 x 2 factorial.
-        """
-        values = steps @ self.slopes.transpose(0, 2, 1) + self.at_estimate[:, None, :]
-        best, top = np.zeros(values.shape[1:], dtype=int), values[0]
-        for option in range(1, len(values)):
-            best, top = (
-                np.where(values[option] > top, option, best),
-                np.maximum(top, values[option]),
-            )
-        rivals = np.arange(len(values) - 1)[:, None, None]
-        after = rivals >= best  # rivals skip the best option's slot
-        spread = self.spread[best, rivals + after, np.arange(values.shape[2])]
-        z = np.minimum(top - np.where(after, values[1:], values[:-1]), 30 * spread) / (
-            spread + _TINY
-        )
-        upset = special.ndtr(-z)
-        added = spread * (np.exp(-z * z / 2) / np.sqrt(2 * np.pi) - z * upset)
-        bias = np.sqrt((added * added).sum(axis=0))
-        pull = upset * added / (bias + _TINY)
-        slope = (np.arange(len(values))[:, None, None] == best) * -pull.sum(axis=0)
-        slope[1:] += pull * after
-        slope[:-1] += pull * ~after
-        return bias, slope
+    def jointly(self, contrasts: Floats) -> tuple[Floats, float]:
+        """The same for (d, p) contrasts at once: the centre and radius of a ball."""
+        bias = self.vertices @ contrasts.T
+        farthest = np.linalg.norm(bias[:, None] - bias, axis=2).argmax()
+        middle = bias[list(divmod(farthest, len(bias)))].mean(axis=0)
+        radius = np.linalg.norm(bias - middle, axis=1).max()
+        return middle + _PULL * (bias[0] - middle), self._widening * radius
 
 
-def bias_vertices(
-    decision: Decision,
-    estimate: Floats,
-    covariance: Floats,
-    to_values: Floats,
-    directions: Floats,
-    rng: np.random.Generator,
-) -> Floats:
-    """(2c, p): an earlier branch's bias where it is largest and smallest along c directions.
+def directions(decision: Decision, terms: Floats) -> Floats:
+    """(c, p): where to push the bias. Any other contrast's range is read off these extremes.
 
-    `estimate` and `covariance` are the later branch's, for its q tailoring coefficients, and
+    They are each coefficient, the mean Q-value, the mean treatment effect, and the treatment effect
+    of a few patients, each the least like those before.
+    """
+    p, q = decision.base.shape[1], decision.n_tailoring
+    gaps, average = decision.contrasts.reshape(-1, q), decision.contrasts[0].mean(axis=0)
+    lengths = np.linalg.norm(gaps, axis=1)
+    gaps = gaps[lengths > 0] / lengths[lengths > 0, None]
+    chosen, likeness = [average], np.abs(gaps @ average) / (np.linalg.norm(average) + TINY)
+    while len(chosen) <= _PATIENTS and likeness.min() < 0.98:
+        chosen.append(gaps[likeness.argmin()])
+        likeness = np.maximum(likeness, np.abs(gaps @ chosen[-1]))
+    return np.vstack([terms, decision.base.mean(axis=0), np.pad(chosen, ((0, 0), (p - q, 0)))])
+
+
+def bias_range(
+    later: Comparisons, to_values: Floats, directions: Floats, rng: np.random.Generator
+) -> BiasRange:
+    """Find where the bias is largest and smallest along each direction.
+
     `to_values` is the earlier branch's (n, p) sensitivity to each person's best Q-value.
     """
-    rows, influence = _merge_alike(decision, to_values)
+    n_options = len(later.decision.shares)
+    rows, influence = _merge_alike(later.decision, to_values)
     if not len(rows):
-        return np.zeros((1, to_values.shape[1]))
-    root = covariance_root(covariance)
-    radius = np.sqrt(special.chdtri(len(estimate), 1 - ELLIPSOID_LEVEL))
+        return BiasRange(np.zeros((1, to_values.shape[1])), n_options)
+    radius = np.sqrt(special.chdtri(len(later.estimate), 1 - _ELLIPSOID_LEVEL))
     some, scale = _sample(np.linalg.norm(influence, axis=1), rng)
-    ties = Ties.of(decision, rows[some], estimate, root)
+    ties = later.among(rows[some])
     aims = np.vstack([directions, -directions]) @ (influence[some].T * scale)
     chunk = max(1, _CELLS // (3 * ties.at_estimate.size))
-    steps = np.vstack(
-        [_climb(ties, aims[i : i + chunk], radius) for i in range(0, len(aims), chunk)]
-    )
+    found = [_climb(ties, aims[i : i + chunk], radius) for i in range(0, len(aims), chunk)]
+    steps = np.vstack([0 * later.estimate, *found])
     vertices = np.zeros((len(steps), influence.shape[1]))
-    tile = max(16, _CELLS // (len(steps) * len(decision.shares)))
+    tile = max(16, _CELLS // (len(steps) * n_options))
     for i in range(0, len(rows), tile):
-        bias, _ = Ties.of(decision, rows[i : i + tile], estimate, root).optimism(steps)
+        bias, _ = later.among(rows[i : i + tile]).optimism(steps)
         vertices += bias @ influence[i : i + tile]
-    return vertices
+    return BiasRange(vertices, n_options)
 
 
 def _merge_alike(decision: Decision, to_values: Floats) -> tuple[Ints, Floats]:
@@ -139,7 +135,7 @@ def _climb(ties: Ties, aims: Floats, radius: float) -> Floats:
         better = total > best
         best[better], best_steps[better] = total[better], steps[better]
         uphill = ((slope[1:] * aims) @ ties.slopes[1:]).sum(axis=0)
-        uphill /= np.linalg.norm(uphill, axis=1, keepdims=True) + _TINY
+        uphill /= np.linalg.norm(uphill, axis=1, keepdims=True) + TINY
         steps = _within(steps + length * uphill, radius)
     start = best.reshape(3, -1).argmax(axis=0)
     return np.asarray(best_steps.reshape(3, len(start), -1)[start, np.arange(len(start))])
@@ -148,7 +144,7 @@ def _climb(ties: Ties, aims: Floats, radius: float) -> Floats:
 def _tying_step(ties: Ties, weights: Floats) -> Floats:
     """(c, q): the ridge fit that brings the weighted people's gaps nearest to zero."""
     q = ties.slopes.shape[2]
-    weights = weights / (weights.sum(axis=1, keepdims=True) + _TINY)
+    weights = weights / (weights.sum(axis=1, keepdims=True) + TINY)
     gram, moments = 1e-3 * np.eye(q), np.zeros((len(weights), q))
     for gap, slopes, spread in zip(ties.at_estimate, ties.slopes, ties.spread[0], strict=True):
         scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)

@@ -10,10 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from qformula.arrays import Floats
-from qformula.engine.carry import gaps
-from qformula.engine.problem import Decision, Key, Problem
-
-_TILE_ROWS = 2**12
+from qformula.engine.problem import Key, Problem
 
 
 @dataclass(frozen=True)
@@ -24,24 +21,13 @@ class Sensitivity:
     to_coefficients: dict[Key, Floats]  # (p', p) by regression, the branch's own included
 
 
-def expected_basis(decision: Decision, draws: Floats) -> Floats:
-    """(n, p): the basis under the best option, averaged over (B, p) draws of the coefficients."""
-    basis = decision.base.copy()
-    for start in range(0, len(basis), _TILE_ROWS):
-        rows = slice(start, start + _TILE_ROWS)
-        above_first = np.array(gaps(decision, draws, rows))
-        wins = (above_first > 0) & (above_first == above_first.max(axis=0))
-        shares = (wins / np.maximum(wins.sum(axis=0), 1)).mean(axis=1)
-        basis[rows, -decision.n_tailoring :] += np.einsum(
-            "kt,ktq->tq", shares, decision.contrasts[:, rows]
-        )
-    return basis
-
-
 def sensitivity(
     problem: Problem, key: Key, expected: Mapping[Key, Floats], observed: bool
 ) -> Sensitivity:
-    """Follow the chain rule forward in time from the branch `key`."""
+    """Follow the chain rule forward in time from the branch `key`.
+
+    `expected` holds each later branch's (n, p) basis, averaged over which option may be best.
+    """
     weights = problem.case_weights[:, None]
     to_target = weights * problem.regressions[key].basis
     found = Sensitivity({}, {key: np.eye(to_target.shape[1])})

@@ -60,7 +60,7 @@ def method(settings: Settings) -> str:
         case None:
             return "none (estimates only)"
         case "auto":
-            text = f"bias-aware (auto), {settings.n_boot:,} draws"
+            text = "bias-aware (auto)"
         case "adaptive":
             text = f"adaptive bootstrap, {resamples}"
         case "double-bootstrap":

@@ -1,0 +1,53 @@
+"""Satterthwaite's degrees of freedom for any contrast, kept without any patient's row.
+
+A variance that rests on a few people or clusters is itself uncertain. If unit g adds w_g to a
+contrast's variance when all have equal noise, (sum w)^2 / sum w^2 units effectively count.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qformula.arrays import Floats, sum_by
+from qformula.engine.least_squares import outer_products, packed_forms
+from qformula.engine.problem import Problem
+
+# More units than this share buckets, which caps the degrees of freedom where they cease to matter.
+_BUCKETS = 1024
+_CELLS = 2**23
+
+
+@dataclass(frozen=True)
+class Freedom:
+    total: Floats  # (p, p) the quadratic form of sum w
+    squares: Floats  # (j, p(p + 1)/2) a root of the quartic form of sum w^2
+
+    @classmethod
+    def of(cls, problem: Problem, loadings: Iterable[Floats], pooled: Floats) -> Freedom:
+        """From each regression's (n, p) loadings on its people's noise, and the (p, p) covariance
+        that rests on a pooled variance rather than on a few units."""
+        size = len(pooled) * (len(pooled) + 1) // 2
+        n_buckets = min(problem.n_units, _BUCKETS, _CELLS // size)
+        bucket = (
+            np.arange(problem.n) if problem.clusters is None else problem.clusters
+        ) % n_buckets
+        total, parts = pooled.copy(), np.zeros((n_buckets, size))
+        for loading in loadings:
+            total += loading.T @ loading
+            for start in range(0, problem.n, _CELLS // size):
+                rows = slice(start, start + _CELLS // size)
+                parts += sum_by(bucket[rows], outer_products(loading[rows]), n_buckets)
+        parts *= packed_forms(np.ones_like(total))
+        return cls(total, np.asarray(np.linalg.qr(parts, mode="r")))
+
+    def __call__(self, contrasts: Floats) -> Floats:
+        """For (c, p or q) contrasts: the effective number of units, less one."""
+        contrasts = np.pad(contrasts, ((0, 0), (len(self.total) - contrasts.shape[1], 0)))
+        contrasts = contrasts / (np.linalg.norm(contrasts, axis=1, keepdims=True) + 1e-300)
+        total = ((contrasts @ self.total) * contrasts).sum(axis=1)
+        squares = ((outer_products(contrasts) @ self.squares.T) ** 2).sum(axis=1)
+        effective = np.divide(total**2, squares, out=np.full(len(total), 1e6), where=squares > 0)
+        return np.clip(effective - 1, 1, 1e6)
