@@ -5,7 +5,12 @@ from qformula.datasets import load_data
 from qformula.errors import DataError, FormulaError, QFormulaError
 from qformula.files.delimited import read_data
 from qformula.fit import Fit, compare
+from qformula.on_policy import run_on_policy, start_on_policy
+from qformula.policy_learning import learn_policy
+from qformula.policy_value import evaluate_policy
+from qformula.process.spec import Process
 from qformula.qlearning import qlearn
+from qformula.sequential import sequential_value
 from qformula.trial.bases import Basis
 from qformula.trial.stage import Stage
 
@@ -16,11 +21,17 @@ __all__ = [
     "DataError",
     "Fit",
     "FormulaError",
+    "Process",
     "QFormulaError",
     "Stage",
     "compare",
+    "evaluate_policy",
+    "learn_policy",
     "load_data",
     "qlearn",
     "read_data",
+    "run_on_policy",
+    "sequential_value",
     "simulate",
+    "start_on_policy",
 ]

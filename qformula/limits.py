@@ -10,3 +10,7 @@ INNER_RESAMPLES = 10_000_000  # n_boot times n_inner
 SUBGROUPS = 200
 SIMULATED_PEOPLE = 10_000_000
 SIMULATED_DATASETS = 1_000_000
+SIEVE_VARIABLES = 12
+SIEVE_COLUMNS = 400  # that a sieve gives itself; df= may ask for up to DESIGN_COLUMNS
+STATE_ACTION_COLUMNS = 4_000  # a process's state functions times its options
+BLOCKS = 100

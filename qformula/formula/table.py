@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,15 @@ class Table:
         found = np.asarray(series.array)[rows if self._rows is None else self._rows[rows]]
         return [cell.item() if isinstance(cell, np.generic) else cell for cell in found]
 
+    def series(self, name: str) -> pd.Series:
+        """A copy of a column in the user's own coding, numbered from 0."""
+        rows = np.arange(self.n) if self._rows is None else self._rows
+        return self._series(name).take(rows).reset_index(drop=True)
+
+    def frame(self, names: Iterable[str]) -> pd.DataFrame:
+        """A pandas copy of some columns in the user's own coding, numbered from 0."""
+        return pd.DataFrame({name: self.series(name) for name in names}, pd.RangeIndex(self.n))
+
     def identities(self, name: str) -> Ints:
         """Number a whole column's distinct cells. Long numeric ids would collide as floats."""
         return pd.factorize(self._series(name))[0]
@@ -91,6 +100,10 @@ class Table:
         """The given rows, which are distinct and in order."""
         if len(rows) == self.n:
             return self
+        return self.take(rows)
+
+    def take(self, rows: Ints) -> Table:
+        """The given rows, in the order given."""
         part = self._copy()
         part._rows = rows if self._rows is None else self._rows[rows]
         part._columns, part.index, part.n = {}, self.index[rows], len(rows)

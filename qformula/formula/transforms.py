@@ -19,6 +19,7 @@ from qformula import limits
 from qformula.arrays import Floats
 from qformula.errors import DataError, FormulaError
 from qformula.formula.factors import Memory
+from qformula.formula.sieve import sieve
 from qformula.formula.values import Matrix, Value, Vector, items, numbers, scalar, whole_number
 
 _FORMULAIC: dict[str, Any] = TRANSFORMS
@@ -251,4 +252,5 @@ LEARNED_FUNCTIONS: dict[str, Callable[..., Value]] = {
     "cr": partial(_cubic_regression, "cr"),
     "cc": partial(_cubic_regression, "cc"),
     "te": _tensor,
+    "sieve": sieve,
 }

@@ -1,6 +1,8 @@
 """The simulation lab: describe a trial, repeat its analysis, and see how the analysis behaves."""
 
 from qformula.simulate.catalogue import scenario, scenarios
+from qformula.simulate.process_catalogue import process_scenario, process_scenarios
+from qformula.simulate.processes import ProcessScenario
 from qformula.simulate.study import Study, study
 from qformula.simulate.trial import Scenario
 from qformula.simulate.variables import Binary, Choice, Computed, Normal
@@ -10,8 +12,11 @@ __all__ = [
     "Choice",
     "Computed",
     "Normal",
+    "ProcessScenario",
     "Scenario",
     "Study",
+    "process_scenario",
+    "process_scenarios",
     "scenario",
     "scenarios",
     "study",

@@ -1,0 +1,169 @@
+"""``sieve(x1, x2, ...)``: a basis for any smooth function, which grows with the data.
+
+A caller that knows more than the rows show may leave hints in the memory before it is learned:
+`rows` (how many will be fitted), `copies` (how often the formula repeats the basis), `growth`
+(a multiple of the usual size) and `basis` (the default kind).
+"""
+
+from itertools import combinations
+from math import comb, prod
+from typing import Any
+
+import numpy as np
+
+from qformula import limits
+from qformula.arrays import Floats
+from qformula.errors import DataError, FormulaError, require_choice
+from qformula.formula import margins
+from qformula.formula.factors import Memory
+from qformula.formula.values import (
+    Factor,
+    Logical,
+    Matrix,
+    Value,
+    as_factor,
+    is_missing,
+    numbers,
+    scalar,
+    whole_number,
+)
+
+_BASES = {"spline": margins.spline, "wavelet": margins.wavelet, "published": margins.published}
+_ROWS_PER_COLUMN = 20
+_USUAL_MOST = 12  # functions per variable, before the data ask for more
+_MOST = 64
+
+
+def sieve(
+    memory: Memory, *args: Value, df: Any = None, basis: Any = None, form: Any = None
+) -> Matrix:
+    """Like R's splines, the columns leave out the constant, which the intercept supplies."""
+    if not 1 <= len(args) <= limits.SIEVE_VARIABLES:
+        raise FormulaError(
+            f"it takes 1 to {limits.SIEVE_VARIABLES} variables; got {len(args)}. Enter the others"
+            " as ordinary terms, or in a second sieve()."
+        )
+    if "margins" not in memory:
+        _plan(memory, args, df, scalar(basis), scalar(form))
+    plans = memory["margins"]
+    blocks = [_margin(plan, x) for plan, x in zip(plans, args, strict=True)]
+    n = max(block.shape[1] for block in blocks)
+    blocks = [np.broadcast_to(block, (len(block), n)) for block in blocks]
+    if memory["form"] == "tensor":
+        values = blocks[0].copy()
+        for block in blocks[1:]:
+            values = (values[:, None] * block).reshape(-1, n)
+        values = values[1:]
+    else:
+        # A straight line through each margin: its functions weighted by their knots' places.
+        lines = [_places(plan, len(b)) @ b for plan, b in zip(plans, blocks, strict=True)]
+        pairs = combinations(lines, 2) if memory["form"] == "pairs" else ()
+        values = np.vstack([*(block[1:] for block in blocks), *(a * b for a, b in pairs)])
+        values[:, np.isnan(sum(lines))] = np.nan
+    return Matrix(values.T, tuple(f"[{j + 1}]" for j in range(len(values))))
+
+
+def _places(plan: Memory, size: int) -> Floats:
+    if plan["basis"] != "spline":
+        return np.linspace(-1, 1, size)
+    knots = np.array(plan["knots"])
+    return np.asarray(2 * (knots - knots[0]) / (knots[-1] - knots[0]) - 1)
+
+
+def _margin(plan: Memory, x: Value) -> Floats:
+    """(functions, rows), NaN where `x` is missing."""
+    if plan["basis"] == "levels":
+        factor = as_factor(x)
+        if new := [level for level in factor.present() if level not in plan["levels"]]:
+            raise DataError(f"the level {new[0]!r} is one that the fit never saw. Recode it.")
+        codes = factor.with_levels(plan["levels"]).codes
+        return np.where(codes < 0, np.nan, codes == np.arange(len(plan["levels"]))[:, None])
+    values = _finite(x)
+    missing = np.isnan(values)
+    block = _BASES[plan["basis"]](np.where(missing, plan["knots"][0], values), plan["knots"])
+    block[:, missing] = np.nan
+    return block
+
+
+def _finite(x: Value) -> Floats:
+    values = numbers(x)
+    if np.isinf(values).any():
+        raise DataError("some values are infinite. Correct them, or mark them as missing.")
+    return values
+
+
+def _plan(memory: Memory, args: tuple[Value, ...], df: Any, basis: Any, form: Any) -> None:
+    basis = memory.get("basis", "spline") if basis is None else basis
+    require_choice("basis", basis, _BASES)
+    if form is not None:
+        require_choice("form", form, ("tensor", "pairs", "additive"))
+    seen = [
+        as_factor(x).present()
+        if isinstance(x, Factor | Logical)
+        else np.sort(_finite(x)[~is_missing(x)])
+        for x in args
+    ]
+    counts = [len(x) if isinstance(x, tuple) else 1 + int((np.diff(x) > 0).sum()) for x in seen]
+    if min(counts) < 2:
+        raise DataError(
+            f"its variable number {counts.index(min(counts)) + 1} is constant or always missing."
+            " Leave it out."
+        )
+    rows = memory.get("rows", min(int((~is_missing(x)).sum()) for x in args))
+    fixed = [isinstance(x, tuple) for x in seen]
+
+    def width(size: int, form: str) -> int:
+        sizes = [k if flag else min(k, size) for k, flag in zip(counts, fixed, strict=True)]
+        if form == "tensor":
+            return prod(sizes)
+        return 1 + sum(sizes) - len(sizes) + (comb(len(sizes), 2) if form == "pairs" else 0)
+
+    def usual(dimension: int) -> int:
+        """The published rate: about N^(3/7) functions in all."""
+        return min(_USUAL_MOST, max(4, int(rows ** (3 / (7 * max(dimension, 2))) + 1e-9)))
+
+    copies = memory.get("copies", 2)
+    most = min(limits.SIEVE_COLUMNS, int(0.9 * limits.DESIGN_COLUMNS) // copies)
+    room = min(most, rows // (_ROWS_PER_COLUMN * copies))
+    smooth = sum(not flag and k > 4 for k, flag in zip(counts, fixed, strict=True))
+    if form is None:
+        plain = len(args) <= 2 or basis == "published" or not smooth
+        if width(4 if plain else usual(smooth), "tensor") <= (most if plain else room):
+            form = "tensor"
+        else:
+            form = "pairs" if width(3, "pairs") <= min(most, 4 * room) else "additive"
+    if df is not None:
+        size = whole_number(df, "df", 2, _MOST)
+    else:
+        start = usual(smooth if form == "tensor" else 2)
+        size = min(_MOST, max(3, round(start * memory.get("growth", 1))))
+        while size > start and width(size, form) > room:
+            size -= 1
+        while size > 2 and width(size, form) > (most if form == "tensor" else min(most, 4 * room)):
+            size -= 1
+    if width(size, form) > limits.DESIGN_COLUMNS:
+        raise FormulaError(
+            f"it has {width(size, form):,} columns; the limit is {limits.DESIGN_COLUMNS:,}. Lower"
+            ' df, or write form = "pairs".'
+        )
+    memory["form"] = form
+    memory["margins"] = [
+        _plan_margin(x, basis if k > size else "spline", size)
+        for x, k in zip(seen, counts, strict=True)
+    ]
+
+
+def _plan_margin(seen: tuple[str, ...] | Floats, basis: str, size: int) -> Memory:
+    """A spline with a knot at each value is an indicator of each value."""
+    if isinstance(seen, tuple):
+        return {"basis": "levels", "levels": list(seen)}
+    place = margins.published_knots if basis == "published" else margins.quantile_knots
+    return {"basis": basis, "knots": place(seen, size)}
+
+
+def sizes(memory: Memory) -> list[int]:
+    """How many functions each variable has."""
+    return [
+        len(plan.get("levels") or plan["knots"]) - 4 * (plan["basis"] == "published")
+        for plan in memory["margins"]
+    ]

@@ -1,0 +1,208 @@
+"""On-policy SAVE: each new block is collected under the policy learned so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula import limits
+from qformula.arrays import Ints
+from qformula.errors import DataError, QFormulaError, listing, located
+from qformula.formula.table import Table
+from qformula.process.blocks import Learner, Sealed, learn_block
+from qformula.process.log import Log
+from qformula.process.policies import Policy, read_policy
+from qformula.process.queries import states
+from qformula.process.reading import read_log
+from qformula.process.spec import Method, Process
+from qformula.report.layout import Lines, Report
+from qformula.sequential import SequentialValue, pool_blocks
+from qformula.settings import require_between, require_count, seed_from
+
+
+@dataclass(frozen=True)
+class ExploringPolicy:
+    """The learned action, except that with chance `epsilon` any allowed action is drawn."""
+
+    _greedy: Policy
+    epsilon: float
+
+    def __call__(self, data: Any) -> pd.DataFrame:
+        """Each state's probabilities: a column per action, on `data`'s index."""
+        table, greedy = states(data), self._greedy
+        allowed = greedy.options.allowed(table, greedy.evaluator).T
+        if not allowed.any(axis=1).all():
+            raise DataError("Some states lack a column that decides their options. Complete them.")
+        uniform = allowed / allowed.sum(axis=1, keepdims=True)
+        chances = (1 - self.epsilon) * greedy(table) + self.epsilon * uniform
+        return pd.DataFrame(
+            chances, table.index, pd.Index(greedy.options.labels, name=greedy.options.treatments[0])
+        )
+
+    def draw(self, data: Any, rng: Any = None) -> pd.Series:
+        """An action for each state, in the log's own coding. Pass one Generator to every call."""
+        chances = self(data)
+        uniform = np.random.default_rng(seed_from(rng)).random((len(chances), 1))
+        drawn = (uniform >= chances.to_numpy().cumsum(axis=1)[:, :-1]).sum(axis=1)
+        return pd.Series(chances.columns[drawn], chances.index)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class OnPolicyStudy:
+    """An experiment in progress. `add` returns a new study, and leaves this one as it is."""
+
+    _process: Process
+    _method: Method
+    _learner: Learner | None
+    _epsilon: float
+    _frame: pd.DataFrame
+    _segment: Ints  # each row's block
+    _log: Log
+    _policies: tuple[Sealed, ...]
+
+    @cached_property
+    def _next(self) -> Sealed:
+        with located(f"Learning the policy for block {len(self._policies) + 2}"):
+            return learn_block(self._log, self._log, self._learner, self._method)
+
+    def next_policy(self) -> ExploringPolicy:
+        """The policy under which to collect the next block."""
+        return ExploringPolicy(read_policy(self._next.learned, self._log), self._epsilon)
+
+    def add(self, block: Any) -> OnPolicyStudy:
+        """The study with one more block: the new rows only, for new or continuing subjects."""
+        number = len(self._policies) + 2
+        require_count("The number of blocks", number, 2, limits.BLOCKS)
+        with located(f"Block {number}"):
+            new = _as_pandas(block)
+            if absent := [name for name in _columns(self._log) if name not in new]:
+                raise DataError(
+                    f"It lacks the column {listing(absent)}, which the first block has."
+                )
+            frame = pd.concat([self._frame, new], ignore_index=True)
+            frame.attrs = self._frame.attrs
+            segment = np.r_[self._segment, np.full(len(new), number - 1)]
+            _require_new(frame, segment, self._log)
+            log = read_log(self._process, frame, segment)
+            if not (_blocks(log, segment) == number - 1).any():
+                raise DataError("It has no usable transition. A transition needs two rows.")
+        policies = (*self._policies, self._next)
+        return OnPolicyStudy(
+            self._process, self._method, self._learner, self._epsilon, frame, segment, log, policies
+        )
+
+    @cached_property
+    def _result(self) -> SequentialValue:
+        if not self._policies:
+            raise QFormulaError(
+                "The first block only trains. Collect one under next_policy(), and add() it."
+            )
+        block, title = (
+            _blocks(self._log, self._segment),
+            "Value of a learned policy (on-policy SAVE)",
+        )
+        return pool_blocks(self._log, block, self._policies, self._method, title)
+
+    def result(self) -> SequentialValue:
+        """SAVE over the blocks so far. It judges the greedy policies, without their exploration."""
+        return self._result
+
+    def value(self, at: Any = None, over: Any = None, weights: Any = None) -> pd.DataFrame:
+        """The current interval, as in ``result().value()``."""
+        return self._result.value(at, over, weights)
+
+    def summary(self) -> Report:
+        if self._policies:
+            return self._result.summary()
+        text = (
+            f"On-policy SAVE: {self._log.n:,} transitions to learn from, and none yet to judge by."
+        )
+        return Report([Lines([text, "Collect a block under next_policy(), and add() it."])])
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def _as_pandas(data: Any) -> pd.DataFrame:
+    table = Table(data)
+    frame = table.frame(table.names)
+    frame.attrs["provenance"] = table.provenance
+    return frame
+
+
+def _blocks(log: Log, segment: Ints) -> Ints:
+    """Each transition's block. The frame's index is its row number."""
+    return segment[log.table.index.to_numpy()[log.moves.row]]
+
+
+def _columns(log: Log) -> list[str]:
+    process = log.process
+    named = (process.id, process.time, process.treatment, *log.state.columns, *log.state.rewards)
+    return [name for name in dict.fromkeys(named) if name is not None]
+
+
+def _require_new(frame: pd.DataFrame, segment: Ints, log: Log) -> None:
+    """Rows that trained a policy must not come back to judge it."""
+    decided = frame[log.process.treatment].notna().to_numpy()
+    keys, segment = (
+        pd.util.hash_pandas_object(frame[_columns(log)], index=False).to_numpy()[decided],
+        segment[decided],
+    )
+    is_new = segment == segment.max()
+    again = np.isin(keys[~is_new], keys[is_new])
+    repeated = np.bincount(segment[~is_new], again) / np.maximum(np.bincount(segment[~is_new]), 1)
+    if len(again) and (repeated.max() > 0.9 or np.isin(keys[is_new], keys[~is_new]).mean() > 0.9):
+        raise DataError(
+            "It repeats the rows of an earlier block. Add only the newly collected rows."
+        )
+
+
+def start_on_policy(
+    process: Process,
+    log: Any,
+    *,
+    epsilon: float = 0.2,
+    learner: Learner | None = None,
+    maximize: bool = True,
+    level: float = 0.95,
+    method: str = "default",
+) -> OnPolicyStudy:
+    """Begin on-policy SAVE from a first block, collected under any policy that tries every action.
+
+    `epsilon` is how often later blocks explore. The other options are `sequential_value`'s.
+    """
+    settings = Method(method, level, maximize)
+    require_between("epsilon", epsilon, 0, 1, example=0.2)
+    frame = _as_pandas(log)
+    segment = np.zeros(len(frame), dtype=int)
+    return OnPolicyStudy(
+        process, settings, learner, epsilon, frame, segment, read_log(process, frame), ()
+    )
+
+
+def run_on_policy(
+    process: Process,
+    log: Any,
+    simulator: Callable[[ExploringPolicy], Any],
+    *,
+    n_blocks: int = 4,
+    **options: Any,
+) -> SequentialValue:
+    """Drive on-policy SAVE until there are `n_blocks`, of which `log` is the first.
+
+    `simulator` takes an exploring policy and returns a block collected under it. The other options
+    are `start_on_policy`'s.
+    """
+    require_count("n_blocks", n_blocks, 2, limits.BLOCKS)
+    study = start_on_policy(process, log, **options)
+    for _ in range(n_blocks - 1):
+        study = study.add(simulator(study.next_policy()))
+    return study.result()

@@ -1,0 +1,113 @@
+"""The best policy that a log suggests for a long-running process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from qformula.arrays import Floats
+from qformula.formula.table import Table
+from qformula.process.advantage import Adviser
+from qformula.process.bellman import solve
+from qformula.process.estimator import Side
+from qformula.process.findings import Outline, outline
+from qformula.process.iteration import RIDGE, iterate
+from qformula.process.policies import Rule, read_policy
+from qformula.process.queries import states
+from qformula.process.reading import read_log
+from qformula.process.scores import sum_scores
+from qformula.process.sizing import fit_sized
+from qformula.process.spec import Method, Process
+from qformula.report.layout import Report
+from qformula.report.process import learning_summary
+from qformula.settings import require_count
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class LearnedPolicy(Rule):
+    """The result of `learn_policy`. It holds no rows of the log."""
+
+    _adviser: Adviser
+    _outline: Outline
+    _shares: tuple[float, ...]  # of the log's states that get each action
+    options: Any
+    columns: tuple[str, ...]
+    learned_from: tuple[int, float, float] | None = None
+
+    @property
+    def converged(self) -> bool:
+        return self._adviser.greedy.converged
+
+    @property
+    def iterations(self) -> int:
+        return self._adviser.greedy.iterations
+
+    def predict(self, data: Any) -> pd.DataFrame:
+        """Q-values: a column per action, on `data`'s index.
+
+        A value is NaN if the state is incomplete, or the action is not allowed or never shown.
+        """
+        return self._adviser.predict(states(data))
+
+    def recommend(self, data: Any) -> pd.DataFrame:
+        """Each state's best action, in the log's own coding, on `data`'s index.
+
+        `advantage` is its lead over the runner-up if this policy is followed afterwards, with
+        `conf_low` and `conf_high`. `decisive` says whether every rival is ruled out, and
+        `not_ruled_out` lists the actions that may be best.
+        """
+        return self._adviser.recommend(states(data))
+
+    def chances(self, table: Table) -> Floats:
+        return self._adviser.greedy.chances(table)
+
+    def summary(self) -> Report:
+        """The transitions used and lost, whether the iteration converged, and what it chooses."""
+        return learning_summary(self._outline, self.converged, self.iterations, self._shares)
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+def learn_policy(
+    process: Process,
+    log: Any,
+    *,
+    maximize: bool = True,
+    level: float = 0.95,
+    max_iterations: int | None = None,
+) -> LearnedPolicy:
+    """Learn the best policy by double fitted Q-iteration. `sequential_value` gives its value.
+
+    Parameters
+    ----------
+    log
+        A pandas or polars frame with a row for each subject and time, in any order.
+    maximize
+        False if the reward is a cost.
+    max_iterations
+        By default 20 / (1 - discount), and at least 200. See the result's `converged`.
+    """
+    method = Method(level=level, maximize=maximize)
+    if max_iterations is not None:
+        require_count("max_iterations", max_iterations, 1, 1_000_000)
+    read = read_log(process, log)
+    sized = fit_sized(read, [read], lambda _, batches: iterate(batches, maximize, max_iterations))
+    (greedy,), (batches,) = sized.fits, sized.rung.batches
+    # The iteration's fixed point solves its own greedy policy's Bellman equation.
+    solution = solve(batches, read_policy(greedy, read), method, RIDGE)
+    adviser = Adviser(greedy, sum_scores([solution], [batches]), read.n_subjects > 1, level)
+    shares = greedy.chances(read.sample.states)[read.sample.moves.row].mean(axis=0)
+    return LearnedPolicy(
+        adviser,
+        outline(read, method, Side([solution], [batches], sized.settled)),
+        tuple(shares.tolist()),
+        read.options,
+        read.state.columns,
+        read.fingerprint,
+    )

@@ -1,0 +1,154 @@
+"""The value of a policy in a long-running process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from qformula.errors import QFormulaError, require_choice
+from qformula.process import queries
+from qformula.process.diagnostics import Diagnostics, diagnose
+from qformula.process.estimator import Estimator, solve_blocks
+from qformula.process.findings import Findings, outline
+from qformula.process.log import Log
+from qformula.process.overlap import Overlap
+from qformula.process.policies import Policy, Rule, behaviour, read_policy
+from qformula.process.reading import read_log
+from qformula.process.spec import Method, Process
+from qformula.report.layout import Report
+from qformula.report.process import value_summary
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Value:
+    """A policy's value, or the difference between two policies' values."""
+
+    _estimator: Estimator
+    _title: str
+    _policies: tuple[str, ...]
+
+    def value(self, at: Any = None, over: Any = None, weights: Any = None) -> pd.DataFrame:
+        """`estimate`, `std_error`, `conf_low` and `conf_high` of the expected discounted reward.
+
+        By default there is one row, for the population whose initial states the subjects sample.
+
+        Parameters
+        ----------
+        at
+            A frame of states: a row for each, on its index. An incomplete state's is NaN.
+        over
+            A frame of states: one row, for their mean. They are taken as given, not as sampled.
+        weights
+            For `over`: a column's name, or a number for each state.
+        """
+        return queries.value(self._estimator, at, over, weights)
+
+    def residuals(self, by: str = "subject") -> pd.DataFrame:
+        """Mean Bellman residuals by ``"subject"`` or ``"time"``. All should be near zero."""
+        require_choice("by", by, ("subject", "time"))
+        found = self._diagnostics
+        return (found.by_subject if by == "subject" else found.by_time).copy()
+
+    def glance(self) -> pd.DataFrame:
+        """One row: how much of the log was used, and the model's size."""
+        found = outline(self._estimator.log, self._estimator.method, self._estimator.sides[0])
+        row = {
+            "n_rows": found.account.n_rows,
+            "n_subjects": found.n_ids,
+            "n_transitions": found.n_transitions,
+            "n_unused": sum(found.account.lost.values()),
+            "n_endings": found.n_endings,
+            "n_coefficients": found.n_coefficients,
+        }
+        return pd.DataFrame([row])
+
+    def summary(self) -> Report:
+        """The population's value, the transitions used and lost, and checks, as text or HTML."""
+        return value_summary(self._findings())
+
+    def _findings(self) -> Findings:
+        estimator = self._estimator
+        return Findings(
+            outline(estimator.log, estimator.method, estimator.sides[0]),
+            self._title,
+            self._policies,
+            queries.population(estimator),
+            estimator.clustered,
+            self._diagnostics,
+            None,
+        )
+
+    @cached_property
+    def _diagnostics(self) -> Diagnostics:
+        return diagnose(self._estimator.log, self._estimator.sides[0])
+
+    def __repr__(self) -> str:
+        return repr(self.summary())
+
+    def _repr_html_(self) -> str:
+        return self.summary()._repr_html_()
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PolicyValue(Value):
+    """The result of `evaluate_policy`."""
+
+    def versus(self, policy: Any) -> Value:
+        """This value less another policy's, with an interval that allows for their shared data."""
+        if isinstance(policy, Value):
+            raise QFormulaError("versus() takes the other policy itself, not its evaluation.")
+        return self._less(_fixed(policy, self._estimator.log))
+
+    def versus_behaviour(self) -> Value:
+        """This value less that of the policy that produced the log, which need not be known.
+
+        That policy is taken to depend smoothly on the state alone, and not to change over time.
+        """
+        return self._less(behaviour(self._estimator.log))
+
+    def _less(self, policy: Policy) -> Value:
+        estimator = self._estimator
+        (own,) = estimator.sides
+        blocks = [part.log for part in own.batches]
+        other = solve_blocks(estimator.log, blocks, [policy] * len(blocks), estimator.method, own)
+        difference = replace(estimator, sides=(own, other))
+        return Value(difference, "Difference in value", (*self._policies, policy.description))
+
+
+def _fixed(policy: Any, log: Log) -> Policy:
+    if isinstance(policy, Rule) and policy.learned_from == log.fingerprint:
+        raise QFormulaError(
+            "This policy was learned from this very log, where it would look better than it is."
+            " Use sequential_value(process, log), or evaluate it on other subjects."
+        )
+    return read_policy(policy, log)
+
+
+def evaluate_policy(
+    process: Process, log: Any, policy: Any, *, level: float = 0.95, method: str = "default"
+) -> PolicyValue:
+    """Estimate a fixed policy's value from a log that any policy may have produced.
+
+    Parameters
+    ----------
+    log
+        A pandas or polars frame with a row for each subject and time, in any order.
+    policy
+        An action; an R expression, such as ``"ifelse(x > 0, 1, 0)"``; ``{action: probability}``;
+        a policy learned from other data; or a function from a pandas frame of states to actions,
+        or to a frame of probabilities with a column for each action.
+    method
+        ``"published"`` gives the basis and unclustered interval of Shi, Zhang, Lu and Song.
+    """
+    settings = Method(method, level)
+    read = read_log(process, log)
+    matched = _fixed(policy, read)
+    side = solve_blocks(read, [read], [matched], settings)
+    return PolicyValue(
+        Estimator(read, settings, (side,), Overlap(read)),
+        "Value of a fixed policy",
+        (matched.description,),
+    )

@@ -1,0 +1,1 @@
+"""Processes with many decisions: from a log to a policy's value."""

@@ -1,0 +1,226 @@
+"""The Q-function's basis: functions of the state, and how each action combines them.
+
+A design column is a function of the state times a number that depends on the action, so the design
+is xi(x, a) = phi(x) @ loadings[a]. Sums over transitions then need only phi, one action at a time.
+phi is orthonormal over the log's states, so nothing depends on units or on the actions' coding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import linalg
+
+from qformula import limits
+from qformula.arrays import Floats, Ints, Mask
+from qformula.engine.whitening import Whitening, whiten
+from qformula.errors import DataError, FormulaError
+from qformula.formula.design import Design, Part, learn
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import deparse
+from qformula.formula.table import Table
+from qformula.formula.values import take
+from qformula.process.log import Log, Transitions
+from qformula.trial.options import Options
+
+_TOLERANCE = 1e-9
+_KEPT_NUMBERS = 8_000_000  # a smaller basis matrix is kept between passes
+
+Product = tuple[Part, ...]
+
+
+@dataclass(frozen=True)
+class Features:
+    """The distinct functions of the state in a design. The first is the constant."""
+
+    design: Design
+    options: Options
+    plain: tuple[Product, ...]
+    mixed: tuple[Product, ...]  # such as I(x - dose): these give one function for each action
+    shown: Mask  # (options,) the actions that the log shows
+
+    def __call__(self, table: Table) -> Floats:
+        values = self.design.matrix(table, self.plain)
+        if not self.mixed:
+            return values
+        settings = [self.options.settings[a] for a in np.flatnonzero(self.shown)]
+        return np.hstack(
+            [values, *(self.design.matrix(table.assign(s), self.mixed) for s in settings)]
+        )
+
+
+@dataclass(frozen=True)
+class Basis:
+    """It holds no rows of the log."""
+
+    features: Features
+    origin: Floats  # subtracted first, so that a column far from zero keeps its precision
+    whitening: Whitening
+    loadings: Floats  # (options, L, p)
+    pseudo_gram: Floats  # (L, L) of the pseudo-observations that the ridge stands for
+
+    @property
+    def size(self) -> int:
+        return len(self.pseudo_gram)
+
+    @cached_property
+    def penalty(self) -> Floats:
+        return self.combine(
+            np.broadcast_to(self.pseudo_gram, (len(self.loadings), self.size, self.size))
+        )
+
+    def __call__(self, table: Table) -> Floats:
+        """phi, (rows, L). NaN for a state that is incomplete, or that the log cannot identify."""
+        centred = self.features(table)
+        centred -= self.origin
+        phi = self.whitening.apply(centred)
+        if len(self.whitening.aliased):
+            phi[~self.whitening.identifies(centred)] = np.nan
+        return phi
+
+    def combine(self, by_action: Floats) -> Floats:
+        """From (options, L, L) sums over phi to the (p, p) sum over xi."""
+        stacked = self.loadings.reshape(-1, self.loadings.shape[2])
+        return np.asarray(stacked.T @ (by_action @ self.loadings).reshape(stacked.shape))
+
+    def ignoring_actions(self) -> Basis:
+        """The basis of a value function, which is the same whatever the action."""
+        shape = (len(self.loadings), self.size, self.size)
+        return replace(self, loadings=np.broadcast_to(np.eye(self.size), shape).copy())
+
+
+def learn_design(log: Log, growth: float = 1, kind: str = "spline") -> Design:
+    """Learn knots and levels from the log's sample, with sieves `growth` times their usual size."""
+    name, sample = log.process.treatment, log.sample
+    hints = {"rows": log.n, "copies": log.copies, "growth": growth, "basis": kind}
+    calls = {deparse(node): dict(hints) for node in log.state.sieves}
+    evaluator = Evaluator(log.process.functions, (name,), calls=calls)
+    # A final state has no action, but its levels count. It borrows one.
+    donor = np.full(sample.states.n, sample.moves.row[0])
+    donor[sample.moves.row] = sample.moves.row
+    table = sample.states.assign({name: take(sample.states[name], donor)})
+    return learn(log.state.terms, table, evaluator, np.ones(table.n, dtype=bool))
+
+
+def factorise(design: Design, log: Log) -> tuple[Features, Floats]:
+    """A design's state functions, and its (options, functions, columns) loadings on them."""
+    name, shown = log.process.treatment, log.action_counts > 0
+    of_action = [variable.columns == (name,) for variable in design.variables]
+    of_state = [tuple(p for p in parts if not of_action[p.variable]) for parts in design.products]
+    multipliers = [tuple(p for p in parts if of_action[p.variable]) for parts in design.products]
+    distinct = dict.fromkeys(((), *of_state))
+    mixed = [f for f in distinct if any(name in design.variables[p.variable].columns for p in f)]
+    plain = [f for f in distinct if f not in mixed]
+    size = len(plain) + shown.sum() * len(mixed)
+    if size * len(shown) > limits.STATE_ACTION_COLUMNS:
+        raise FormulaError(
+            f"The formula has {size:,} functions of the state for each of {len(shown)} actions; the"
+            f" limit is {limits.STATE_ACTION_COLUMNS:,} in all. Use fewer terms or actions."
+        )
+    position = {f: j for j, f in enumerate((*plain, *mixed))}
+    place = np.array([position[f] for f in of_state])
+    kinds = {parts: j for j, parts in enumerate(dict.fromkeys(multipliers))}
+    one_row = log.sample.states.take(np.zeros(1, dtype=int))
+    loadings = np.zeros((len(shown), size, len(place)))
+    for k, a in enumerate(np.flatnonzero(shown)):
+        values = design.matrix(one_row.assign(log.options.settings[a]), list(kinds))[0]
+        rows = place + (place >= len(plain)) * k * len(mixed)
+        loadings[a, rows, np.arange(len(place))] = values[[kinds[parts] for parts in multipliers]]
+    return Features(design, log.options, tuple(plain), tuple(mixed), shown), loadings
+
+
+def learn_basis(design: Design, log: Log) -> Basis:
+    features, loadings = factorise(design, log)
+    centred = features(log.sample.states)
+    origin = np.r_[0, centred[:, 1:].mean(axis=0)]
+    centred -= origin
+    triangle = _triangle(centred)
+    whitening = whiten(triangle, tolerance=_TOLERANCE)
+    if len(whitening.aliased) and len(log.sample.moves) < log.n:
+        # What the sample lacks, the rest of the log may have.
+        for chunk in log.chunks():
+            triangle = _triangle(np.vstack([triangle, features(chunk.states) - origin]))
+        whitening = whiten(triangle, tolerance=_TOLERANCE)
+    if log.n <= len(whitening.kept) * features.shown.sum() and log.n <= len(design.products):
+        raise DataError(
+            f"There are {log.n:,} transitions for {len(design.products):,} coefficients, which"
+            " leaves nothing to estimate the noise from. Use fewer terms, or sieve(..., df = 3)."
+        )
+
+    to_phi = whitening.apply(triangle).T @ triangle  # features - origin = phi @ to_phi
+    to_phi += np.outer(to_phi[:, 0], origin)
+    span = _span((to_phi @ loadings).reshape(-1, loadings.shape[2]))
+    constant = np.outer(features.shown, to_phi[:, 0]).ravel()
+    if np.linalg.norm(constant - span @ (span.T @ constant)) > 1e-6 * np.linalg.norm(constant):
+        raise FormulaError(
+            "A Q-function needs an intercept. Remove '0 +' or '- 1' from the formula."
+        )
+
+    # One pseudo-observation for each function, spread over the states by their leverage, so that
+    # a thinly observed corner has as much as the crowded centre.
+    phi = whitening.apply(centred)
+    phi *= np.linalg.norm(phi, axis=1, keepdims=True)
+    pseudo_gram = phi.T @ phi + np.eye(phi.shape[1]) / log.n
+    by_action = span.reshape(len(loadings), phi.shape[1], -1)
+    return Basis(features, origin, whitening, by_action, pseudo_gram)
+
+
+def _triangle(matrix: Floats) -> Floats:
+    """R of a QR factorisation, by LAPACK's recursive routine, which suits tall matrices."""
+    packed = linalg.lapack.dgeqrt(min(32, *matrix.shape), matrix)[0]
+    return np.triu(packed[: matrix.shape[1]])
+
+
+def _span(columns: Floats) -> Floats:
+    """An orthonormal basis of the columns' span."""
+    norms = np.linalg.norm(columns, axis=0)
+    q, r, _ = linalg.qr(columns / np.where(norms > 0, norms, 1), mode="economic", pivoting=True)
+    return np.asarray(q[:, np.abs(np.diag(r)) > 1e-13])
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A chunk, with its basis evaluated."""
+
+    states: Table
+    moves: Transitions
+    phi: Floats  # (states, L)
+    groups: tuple[tuple[int, Ints, Floats], ...]  # an action, its transitions, and their phi
+
+    def taken(self, q: Floats) -> Floats:
+        """From (states, options) values to each transition's own."""
+        return q[self.moves.row, self.moves.action]
+
+
+class Batches:
+    """A log under a basis, for any number of passes."""
+
+    def __init__(self, basis: Basis, log: Log) -> None:
+        self.basis, self.log = basis, log
+        self._kept = list(self._evaluate()) if log.n * basis.size <= _KEPT_NUMBERS else None
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self._evaluate() if self._kept is None else iter(self._kept)
+
+    def ignoring_actions(self) -> Batches:
+        other = copy(self)
+        other.basis = self.basis.ignoring_actions()
+        return other
+
+    def _evaluate(self) -> Iterator[Batch]:
+        for chunk in self.log.chunks():
+            phi, moves = self.basis(chunk.states), chunk.moves
+            if np.isnan(phi[:, 0]).any():
+                self.basis.features.design.require_known_levels(
+                    chunk.states, self.log.options.treatments
+                )
+                raise DataError(
+                    "The formula is missing for some actions. Define it for all of them."
+                )
+            members = (np.flatnonzero(moves.action == a) for a in range(len(self.basis.loadings)))
+            groups = tuple((a, k, phi[moves.row[k]]) for a, k in enumerate(members) if len(k))
+            yield Batch(chunk.states, moves, phi, groups)

@@ -1,0 +1,81 @@
+"""The sieve estimate of a fixed policy's Q-function: a linear solve of its Bellman equation."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qformula.arrays import Floats
+from qformula.errors import DataError
+from qformula.process.basis import Basis, Batch, Batches
+from qformula.process.policies import Policy
+from qformula.process.spec import Method
+
+_RIDGE = 0.02  # pseudo-observations for each basis function, times (1 - discount)
+_PUBLISHED_RIDGE = 1e-9
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Q(x, a) = centre + phi(x) @ slopes[:, a]."""
+
+    basis: Basis
+    policy: Policy
+    centre: float
+    slopes: Floats  # (L, options)
+    bread: Floats  # (p, p) the inverse of the Bellman matrix, which is not symmetric
+    hat: Floats | None  # (options, L, L) for each transition's leverage
+    prior_variance: float  # of the ridge's pseudo-observations, times their weight
+
+    def targets(self, batch: Batch) -> Floats:
+        """(transitions,): the reward plus the next state's discounted value."""
+        value = self.centre + ((batch.phi @ self.slopes) * self.policy(batch.states)).sum(axis=1)
+        return batch.moves.reward + batch.moves.discount * value[batch.moves.next_row]
+
+    def residuals(self, batch: Batch) -> Floats:
+        return self.targets(batch) - self.centre - batch.taken(batch.phi @ self.slopes)
+
+    def direction(self, loads: Floats) -> Floats:
+        """How the scores move sum(loads * slopes). Both are (queries, options, L)."""
+        stacked = self.basis.loadings.reshape(-1, len(self.bread))
+        return np.asarray(loads.reshape(len(loads), -1) @ stacked @ self.bread @ stacked.T).reshape(
+            loads.shape
+        )
+
+
+def solve(batches: Batches, policy: Policy, method: Method, ridge: float | None = None) -> Solution:
+    basis, log = batches.basis, batches.log
+    m, size, p = basis.loadings.shape
+    centre = log.rewards.centre
+    gram, moment = np.zeros((m, size, size)), np.zeros((m, size))
+    onward = np.zeros((m, size, p))
+    for batch in batches:
+        moves, chances = batch.moves, policy(batch.states)
+        # Centred rewards make the ridge shrink towards a constant, not towards zero.
+        response = moves.reward - centre * (1 - moves.discount)
+        for a, members, phi in batch.groups:
+            weighted = phi * moves.weight[members, None] if log.account.reweighted else phi
+            gram[a] += weighted.T @ phi
+            moment[a] += response[members] @ weighted
+            following = moves.next_row[members]
+            carried = chances[following] * moves.discount[members, None]
+            for b in np.flatnonzero(carried.any(axis=0)):
+                k = np.flatnonzero(carried[:, b])
+                later = batch.phi[following[k]]
+                later *= carried[k, b, None]
+                onward[a] += (weighted[k].T @ later) @ basis.loadings[b]
+
+    stacked = basis.loadings.reshape(-1, p)
+    if ridge is None:
+        ridge = _PUBLISHED_RIDGE if method.published else _RIDGE * (1 - log.process.discount)
+    regression = basis.combine(gram) + ridge * basis.penalty
+    try:
+        bread = np.linalg.inv(regression - stacked.T @ onward.reshape(-1, p))
+    except np.linalg.LinAlgError:
+        raise DataError("The log cannot identify this policy's value. Use fewer terms.") from None
+    slopes = (basis.loadings @ (bread @ (moment.ravel() @ stacked))).T
+    if method.published:
+        return Solution(basis, policy, centre, slopes, bread, None, 0)
+    hat = basis.loadings @ np.linalg.inv(regression) @ basis.loadings.transpose(0, 2, 1)
+    return Solution(basis, policy, centre, slopes, bread, hat, ridge * log.rewards.sd**2)

@@ -1,0 +1,118 @@
+"""SAVE's blocks, in an order in which no policy is judged on data older than its own."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula import limits
+from qformula.arrays import Floats, Ints
+from qformula.errors import DataError, QFormulaError
+from qformula.formula.syntax import names, parse
+from qformula.process.basis import Batches, learn_basis, learn_design
+from qformula.process.iteration import iterate
+from qformula.process.log import Log
+from qformula.process.policies import Policy, read_policy
+from qformula.process.spec import Method, Process
+from qformula.settings import require_count
+
+Learner = Callable[[Process, pd.DataFrame], Any]
+
+
+def default_shape(log: Log) -> tuple[int, int]:
+    """(groups of subjects, periods). Small blocks keep their bias while the error shrinks."""
+    count = 4 if log.n >= 4000 else 2
+    if log.n_subjects < 20:
+        return 1, count
+    # Short trajectories are kept whole, so that every block has initial states.
+    return (2, 2) if count == 4 and log.n >= 20 * log.n_subjects else (count, 1)
+
+
+def cut(log: Log, shape: Any) -> Ints:
+    """Each transition's block, from 0: period by period, and group by group within a period."""
+    if not isinstance(shape, tuple | list) or len(shape) != 2:
+        raise QFormulaError(
+            f"blocks must be (groups of subjects, periods), such as (2, 2); got {shape!r}."
+        )
+    groups, periods = shape
+    require_count("The number of groups in blocks", groups, 1, min(log.n_subjects, limits.BLOCKS))
+    require_count(
+        "The number of periods in blocks",
+        periods,
+        1 if groups > 1 else 2,
+        max(2, limits.BLOCKS // groups),
+    )
+    moves = log.moves
+    # Subjects are dealt out in turn, since neighbouring ids often share a site.
+    group = np.r_[0, np.cumsum(np.diff(moves.subject) > 0)] % groups
+    # Periods change at the same step for everyone. Halving each subject's own follow-up would put
+    # every ending in the last period.
+    counts = np.bincount(moves.step)
+    period = ((np.cumsum(counts) - counts / 2) * periods / log.n).astype(int)[moves.step]
+    block = period * groups + group
+    if not np.bincount(block, minlength=groups * periods).all():
+        raise DataError(f"blocks={tuple(shape)} leaves a block without transitions. Use fewer.")
+    return np.asarray(block)
+
+
+def learn_block(training: Log, log: Log, learner: Learner | None, method: Method) -> Sealed:
+    """A policy from `training` alone, which is part of `log`."""
+    if learner is None:
+        design = learn_design(training, kind="published" if method.published else "spline")
+        return Sealed(iterate(Batches(learn_basis(design, training), training), method.maximize))
+    try:
+        inspect.signature(learner).bind(None, None)
+    except TypeError:
+        raise QFormulaError(
+            "learner must be a function of the process and a log that returns a policy, as"
+            " learn_policy is."
+        ) from None
+    learned = learner(training.process, _as_frame(training))
+    ask = partial(read_policy(learned, log), log.sample.states)
+    return Sealed(learned, ask, ask())
+
+
+def _as_frame(training: Log) -> pd.DataFrame:
+    """The transitions' rows. A row that only supplies a next state shows nothing else."""
+    process, moves = training.process, training.moves
+    rows = moves.rows()
+    if not training.account.marks_transition:
+        rows = np.union1d(rows, moves.row[moves.ends] + 1)
+    table = training.table.take(rows)
+    frame = table.frame(table.names)
+    visible = {process.id, process.time, *training.state.columns}
+    if process.terminal and not training.account.marks_transition:
+        visible.update(names(parse(process.terminal)))
+    own = pd.Series(np.isin(rows, moves.row))
+    for name in frame.columns.difference(list(visible - {None})):
+        frame[name] = frame[name].where(own)
+    frame.attrs["provenance"] = table.provenance
+    return frame
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A learned policy. A user's comes with its first answers, to show that it stays frozen."""
+
+    learned: Any
+    ask: Callable[[], Floats] | None = None
+    answers: Floats | None = None
+
+    def check(self) -> None:
+        if self.ask and self.answers is not None and not np.allclose(self.ask(), self.answers):
+            raise QFormulaError(
+                "A block's policy changed when the learner ran again, so it would be judged on its"
+                " own training data. Make the learner fit a new model on each call."
+            )
+
+
+def unsealed(policies: Sequence[Sealed], log: Log) -> list[Policy]:
+    for policy in policies:
+        policy.check()
+    return [read_policy(policy.learned, log) for policy in policies]

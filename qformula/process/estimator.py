@@ -1,0 +1,223 @@
+"""Values and their intervals: a weighted sum over blocks of one policy's value, or a difference.
+
+A fixed policy is one block. SAVE is several, each with its own policy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from operator import add
+
+import numpy as np
+
+from qformula.arrays import Floats, Ints, Mask
+from qformula.formula.table import Table
+from qformula.process.basis import Batches, learn_basis, learn_design
+from qformula.process.bellman import Solution, solve
+from qformula.process.log import CHUNK, Log
+from qformula.process.overlap import Overlap
+from qformula.process.policies import Policy
+from qformula.process.scores import ScoreSums, Spread, margin, sum_scores
+from qformula.process.sizing import Rung, fit_sized
+from qformula.process.spec import Method
+
+_STATES_AT_ONCE = 256
+_REMOTE_SHARE = 0.01  # with more weight than this far outside the log, nothing can be said
+
+
+@dataclass(frozen=True)
+class Side:
+    """A policy for each block, solved on that block."""
+
+    solutions: Sequence[Solution]
+    batches: Sequence[Batches]
+    settled: bool = True
+    rung: Rung | None = None
+
+
+def solve_blocks(
+    log: Log,
+    blocks: Sequence[Log],
+    policies: Sequence[Policy],
+    method: Method,
+    like: Side | None = None,
+) -> Side:
+    """The basis starts from that of `like`, which was solved on the same blocks."""
+
+    def fit(k: int, batches: Batches) -> Solution:
+        if policies[k].is_behaviour:
+            batches = batches.ignoring_actions()
+        return solve(batches, policies[k], method)
+
+    if method.published:  # each block has a basis of its own size
+        parts = [Batches(learn_basis(learn_design(b, kind="published"), b), b) for b in blocks]
+        return Side([fit(k, part) for k, part in enumerate(parts)], parts)
+    sized = fit_sized(log, blocks, fit, like.rung if like else None)
+    return Side(sized.fits, sized.rung.batches, sized.settled, sized.rung)
+
+
+@dataclass(frozen=True)
+class Values:
+    """k values, with what each block gave."""
+
+    figures: Floats  # (4, k) estimate, standard error, and the interval's ends
+    by_block: Floats  # (3, blocks, k) estimate, standard error, weight
+    allowance: Floats  # (k,) what each end was moved by for want of overlap
+    filled_in: Floats  # (k,) the share of the variance that is the ridge's
+
+
+@dataclass(frozen=True, eq=False)
+class Estimator:
+    """The first side's value, less the second's if there is one."""
+
+    log: Log
+    method: Method
+    sides: tuple[Side, ...]
+    overlap: Overlap
+
+    @cached_property
+    def _sums(self) -> list[ScoreSums]:
+        return [
+            sum_scores(
+                [side.solutions[k] for side in self.sides], [side.batches[k] for side in self.sides]
+            )
+            for k in range(len(self.sides[0].solutions))
+        ]
+
+    @cached_property
+    def clustered(self) -> bool:
+        subjects = {
+            int(s) for part in self.sides[0].batches for s in part.log.moves.subject[[0, -1]]
+        }
+        return len(subjects) > 1 and not self.method.published
+
+    @cached_property
+    def later_unseen(self) -> Floats:
+        """(blocks,): the share of later decisions for which the log has no such action nearby."""
+        later = self.overlap.later
+        return np.array([
+            sum(self.overlap.later_share(s.policy(later)) for s in sums.solutions if not s.policy.is_behaviour)
+            for sums in self._sums
+        ], dtype=float)  # fmt: skip
+
+    def known(self, table: Table) -> Mask:
+        """Which rows hold a whole state that the log identifies."""
+        known = np.ones(table.n, dtype=bool)
+        features = {id(s.basis.features): s.basis for side in self.sides for s in side.solutions}
+        for basis in features.values():
+            basis.features.design.require_known_levels(table, self.log.options.treatments)
+            for rows in _slices(table.n, CHUNK):
+                known[rows] &= ~np.isnan(basis(table.subset(rows))[:, 0])
+        return known
+
+    def _evaluate(self, table: Table) -> list[list[tuple[Floats, Floats, Floats]]]:
+        """By block and side: phi, the policy's chances, and the value, signed by side."""
+        phis: dict[int, Floats] = {}
+        found = []
+        for sums in self._sums:
+            row = []
+            for sign, s in zip((1, -1), sums.solutions, strict=False):
+                if id(s.basis.features) not in phis:
+                    phis[id(s.basis.features)] = s.basis(table)
+                phi, chances = phis[id(s.basis.features)], sign * s.policy(table)
+                row.append((phi, chances, ((phi @ s.slopes + s.centre) * chances).sum(axis=1)))
+            found.append(row)
+        return found
+
+    def _first_unseen(self, table: Table, chances: list[list[Floats]]) -> tuple[Floats, Mask]:
+        """(blocks, rows): the chance of a first action that is unseen. (rows,): remote states."""
+        unseen, remote = self.overlap.at(table)
+        unseen |= remote[:, None]
+        counted = [not s.policy.is_behaviour for s in self._sums[0].solutions]
+        return np.array([
+            sum((np.abs(p) * unseen).sum(axis=1) * flag for p, flag in zip(row, counted, strict=True))
+            for row in chances
+        ]), remote  # fmt: skip
+
+    def at(self, table: Table) -> list[Values]:
+        """The value at each state, a few states at a time."""
+        found = []
+        for rows in _slices(table.n, _STATES_AT_ONCE):
+            part = table.subset(rows)
+            blocks = self._evaluate(part)
+            loads = [[p[:, :, None] * phi[:, None, :] for phi, p, _ in row] for row in blocks]
+            values = np.array([sum(value for _, _, value in row) for row in blocks])
+            unseen, remote = self._first_unseen(part, [[p for _, p, _ in row] for row in blocks])
+            found.append(self._pool(values, loads, unseen, remote, None))
+        return found
+
+    def over(self, table: Table, weights: Floats, subjects: Ints | None = None) -> Values:
+        """The weighted mean value. With `subjects`, the states are a sample of theirs."""
+        weights = weights / weights.sum()
+        by_state = np.zeros((len(self._sums), table.n))
+        loads = [[np.zeros((1, *s.slopes.T.shape)) for s in sums.solutions] for sums in self._sums]
+        picked, shares = self.overlap.probes(table, weights)
+        chances = [[np.zeros((len(picked), load.shape[1])) for load in row] for row in loads]
+        for rows in _slices(table.n, CHUNK):
+            here = (rows[0] <= picked) & (picked <= rows[-1])
+            for k, row in enumerate(self._evaluate(table.subset(rows))):
+                for j, (phi, p, value) in enumerate(row):
+                    loads[k][j] += (p * weights[rows, None]).T @ phi
+                    by_state[k, rows] += value
+                    chances[k][j][here] = p[picked[here] - rows[0]]
+        unseen, remote = self._first_unseen(table.take(picked), chances)
+        sampled = None if subjects is None or table.n < 2 else (by_state, subjects)
+        is_remote = np.array([shares @ remote > _REMOTE_SHARE])
+        return self._pool(
+            (by_state @ weights)[:, None], loads, (unseen @ shares)[:, None], is_remote, sampled
+        )
+
+    def _pool(
+        self,
+        values: Floats,
+        loads: list[list[Floats]],
+        unseen: Floats,
+        remote: Mask,
+        sampled: tuple[Floats, Ints] | None,
+    ) -> Values:
+        """`values` and `unseen` are (blocks, k)."""
+        spreads = [sums.spread(load) for sums, load in zip(self._sums, loads, strict=True)]
+        errors = np.array([np.sqrt(s.martingale + s.prior) for s in spreads])
+        if self.method.published:
+            weights = 1 / np.maximum(errors, 1e-150)
+        else:  # a block's own standard error is correlated with its error
+            weights = np.outer([part.log.n for part in self.sides[0].batches], np.ones(len(remote)))
+        weights = weights / weights.sum(axis=0)
+        spread = reduce(add, (s.times(w) for s, w in zip(spreads, weights, strict=True)))
+        df: Floats | float = np.inf
+        if sampled is not None:
+            spread, df = _with_population(spread, weights[:, 0] @ sampled[0], sampled[1])
+        error, half = margin(
+            spread, self.method.level, self.clustered, np.inf if self.method.published else df
+        )
+
+        # Where the log is silent, a reward may be anywhere in the range of those that it shows.
+        discount, rewards = self.log.process.discount, self.log.rewards
+        silent = unseen + self.later_unseen[:, None] * discount / (1 - discount)
+        allowance = (rewards.high - rewards.low) * (weights * silent).sum(axis=0)
+        allowance = np.where(remote, np.inf, allowance)
+        if self.method.published:
+            allowance = np.zeros(len(remote))
+        estimate = (weights * values).sum(axis=0)
+        figures = np.array(
+            [estimate, error, estimate - half - allowance, estimate + half + allowance]
+        )
+        filled_in = spread.prior / np.maximum(error**2, np.finfo(float).tiny)
+        return Values(figures, np.array([values, errors, weights]), allowance, filled_in)
+
+
+def _with_population(spread: Spread, values: Floats, subjects: Ints) -> tuple[Spread, Floats]:
+    """Add the error of having sampled the initial states. Also Satterthwaite's degrees of freedom."""
+    n = len(values)
+    deviations = (values - values.mean()) / n
+    own = np.bincount(subjects % len(spread.by_cluster), deviations, len(spread.by_cluster))
+    variance = deviations @ deviations * n / (n - 1)
+    total = spread.martingale + variance
+    df = (n - 1) / np.maximum(variance / np.maximum(total, np.finfo(float).tiny), 1e-6) ** 2
+    return replace(spread, by_cluster=spread.by_cluster + own[:, None], martingale=total), df
+
+
+def _slices(n: int, size: int) -> list[Ints]:
+    return [np.arange(start, min(start + size, n)) for start in range(0, n, size)]

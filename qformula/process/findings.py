@@ -1,0 +1,75 @@
+"""What a summary says, as plain records, so that printing computes nothing statistical."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import pandas as pd
+
+from qformula.formula.sieve import sizes
+from qformula.formula.syntax import deparse
+from qformula.process.diagnostics import Diagnostics
+from qformula.process.estimator import Side, Values
+from qformula.process.log import Account, Log
+from qformula.process.spec import Method, Process
+
+
+@dataclass(frozen=True)
+class Sieve:
+    label: str
+    form: str
+    sizes: list[int]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """The log and the model. It holds no rows."""
+
+    process: Process
+    method: Method
+    provenance: str
+    account: Account
+    n_transitions: int
+    n_endings: int
+    n_ids: int
+    n_subjects: int  # with a transition
+    n_initial: int  # with an initial state
+    n_clusters: int
+    actions: dict[str, int]
+    n_coefficients: int
+    sieves: tuple[Sieve, ...]
+    settled: bool
+
+
+@dataclass(frozen=True)
+class Findings:
+    outline: Outline
+    title: str
+    policies: tuple[str, ...]
+    population: Values
+    clustered: bool
+    diagnostics: Diagnostics
+    blocks: pd.DataFrame | None
+
+
+def outline(log: Log, method: Method, side: Side) -> Outline:
+    basis = side.solutions[-1].basis
+    memories = {
+        deparse(n): basis.features.design.evaluator.calls[deparse(n)] for n in log.state.sieves
+    }
+    return Outline(
+        log.process,
+        method,
+        log.table.provenance,
+        log.account,
+        log.n,
+        int(log.moves.ends.sum()),
+        len(log.ids),
+        log.n_subjects,
+        log.initial.n,
+        log.n_clusters,
+        {log.options.describe(a): int(count) for a, count in enumerate(log.action_counts)},
+        basis.loadings.shape[2],
+        tuple(Sieve(text, memory["form"], sizes(memory)) for text, memory in memories.items()),
+        side.settled,
+    )

@@ -1,0 +1,128 @@
+"""Double fitted Q-iteration, and the greedy policy of its Q-function."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qformula.arrays import Floats, Ints, Mask
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.table import Table
+from qformula.process.basis import Basis, Batch, Batches
+from qformula.process.policies import Rule
+from qformula.trial.options import Options
+
+RIDGE = 0.1
+_TOLERANCE = 1e-4  # of the reward's standard deviation
+_TIE = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class Greedy(Rule):
+    """Q(x, a) = centre + phi(x) @ slopes[:, a], and the best action by it. It holds no rows."""
+
+    basis: Basis
+    options: Options
+    columns: tuple[str, ...]
+    gate: Evaluator  # of the conditions in `options`
+    sign: int
+    centre: float
+    slopes: Floats  # (L, options)
+    resolution: float  # a smaller gap between actions is a tie
+    iterations: int
+    converged: bool
+
+    def open_to(self, table: Table) -> Mask:
+        """(rows, options): the allowed actions that the log shows."""
+        return self.options.allowed(table, self.gate).T & self.basis.features.shown
+
+    def best(self, q: Floats, available: Mask) -> Ints:
+        return _best(self.sign * q, available, self.resolution)
+
+    def chances(self, table: Table) -> Floats:
+        """A state that the log cannot identify gets the first action that it may have."""
+        available = self.open_to(table)
+        stuck = ~available.any(axis=1)
+        available[stuck] = self.options.allowed(table, self.gate).T[stuck] if stuck.any() else False
+        q = np.nan_to_num(self.basis(table) @ self.slopes)
+        return np.eye(q.shape[1])[self.best(q, available)]
+
+    def targets(self, batch: Batch) -> Floats:
+        q, following = batch.phi @ self.slopes, batch.moves.next_row
+        value = self.centre + q[following, self.best(q, self.open_to(batch.states))[following]]
+        return batch.moves.reward + batch.moves.discount * value
+
+
+def _best(q: Floats, available: Mask, resolution: float) -> Ints:
+    """Each row's best action, the first if they tie."""
+    best, top = np.zeros(len(q), dtype=int), np.full(len(q), -np.inf)
+    for a in range(q.shape[1]):
+        better = available[:, a] & (q[:, a] > top + resolution)
+        best, top = np.where(better, a, best), np.where(better, q[:, a], top)
+    return best
+
+
+def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None) -> Greedy:
+    """Regress reward + discount * Q(next state, best action) on the basis until Q stands still.
+
+    The best action is chosen by the iteration before, which is the "double".
+    """
+    basis, log = batches.basis, batches.log
+    m, size, p = basis.loadings.shape
+    rewards, discount, sign = log.rewards, log.process.discount, 1 if maximize else -1
+    gate, centre = Evaluator(log.process.functions), rewards.centre
+    log.options.allowed(log.sample.states, gate)
+    scale = max(rewards.sd, 1e-6 * abs(centre))  # a constant reward must converge too
+    reachable = [rewards.low, rewards.high, *([0] if log.moves.ends.any() else [])]
+    low, high = min(reachable) / (1 - discount), max(reachable) / (1 - discount)
+
+    gram, sums = np.zeros((m, size, size)), np.zeros((m, size))
+    for batch in batches:
+        for a, members, phi in batch.groups:
+            weighted = phi * batch.moves.weight[members, None] if log.account.reweighted else phi
+            gram[a] += weighted.T @ phi
+            sums[a] += batch.moves.weight[members] @ phi
+    stacked = basis.loadings.reshape(-1, p)
+    inverse = np.linalg.inv(basis.combine(gram) + RIDGE * basis.penalty)
+
+    def regress(moment: Floats) -> Floats:
+        return np.asarray(basis.loadings @ (inverse @ (moment.ravel() @ stacked))).T
+
+    level = regress(sums)  # the constant 1, as the regression sees it
+    slopes = before = np.zeros((size, m))
+    most = max_iterations or max(200, int(20 / (1 - discount)))
+    converged, count = False, 0
+    while count < most and not converged:
+        moment, excess, horizon = np.zeros((m, size)), 0.0, 0.0
+        for batch in batches:
+            moves, both = batch.moves, batch.phi @ np.hstack([slopes, before])
+            available = log.options.allowed(batch.states, gate).T & basis.features.shown
+            best = _best(sign * both[:, m:], available, _TIE * scale)[moves.next_row]
+            onward = np.clip(centre + both[moves.next_row, best], low, high)
+            target = moves.weight * (moves.reward + moves.discount * onward - centre)
+            for a, members, phi in batch.groups:
+                moment[a] += target[members] @ phi
+            excess += float(moves.weight @ moves.discount)
+            horizon += float(moves.weight.sum())
+        change = regress(moment) - slopes
+        # The level of Q would creep to its limit at the discount's rate. Stepping most of the way
+        # there at once moves no fixed point.
+        rate = excess / horizon
+        drift = float((sums.T * change).sum()) / horizon
+        converged = (
+            np.sqrt(
+                max(np.einsum("ia,aij,ja", change, gram, change), 0) / horizon
+                + (drift * rate / (1 - rate)) ** 2
+            )
+            <= _TOLERANCE * scale
+        )
+        slopes, before, count = (
+            slopes + change + 0.5 * drift * rate / (1 - rate) * level,
+            slopes,
+            count + 1,
+        )
+    return Greedy(
+        basis, log.options, log.state.columns, gate, sign, centre, slopes, _TIE * scale, count,
+        bool(converged),
+    )  # fmt: skip

@@ -1,0 +1,237 @@
+"""Every way of writing a policy, read into one form: the probability of each action."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Floats, Mask
+from qformula.errors import DataError, FormulaError, QFormulaError, listing, located
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import Name, Node, names, parse
+from qformula.formula.table import Table, to_column
+from qformula.formula.values import Value, as_factor, label
+from qformula.process.log import Log
+from qformula.trial.options import Options
+
+_SUM_TOLERANCE = 1e-6
+_TRUTH = {"True": "1", "False": "0", "TRUE": "1", "FALSE": "0", "true": "1", "false": "0"}
+
+
+class Rule:
+    """A policy of the package's own making, which reads states without leaving the design layer."""
+
+    description = "a learned policy"
+    options: Options
+    columns: tuple[str, ...]
+    learned_from: tuple[int, float, float] | None = None
+
+    def chances(self, table: Table) -> Floats:
+        """(rows, options)."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A policy, matched to a log's options."""
+
+    description: str
+    wishes: Callable[[Table], Floats]  # (rows, options), before what is available is considered
+    options: Options
+    evaluator: Evaluator
+    shown: Mask
+    is_behaviour: bool = False
+
+    def __call__(self, table: Table) -> Floats:
+        """(rows, options) for complete states. Where one action is allowed, it is taken."""
+        chances = self.wishes(table)
+        if self.is_behaviour:
+            return chances
+        if self.options.conditions:
+            allowed = self.options.allowed(table, self.evaluator).T
+            chances = np.where(allowed.sum(axis=1, keepdims=True) == 1, allowed, chances)
+            if (barred := (chances > 0) & ~allowed).any():
+                raise DataError(
+                    f"The policy takes {self.options.describe(barred.any(axis=0).argmax())} where"
+                    " options= does not allow it. Make the policy choose among the allowed actions."
+                )
+        if len(unseen := np.flatnonzero(~self.shown)) and chances[:, unseen].any():
+            needed = unseen[chances[:, unseen].any(axis=0)][0]
+            raise _never_shown(self.options, label(self.options.labels[needed]), self.shown)
+        return chances
+
+
+def _never_shown(options: Options, wanted: str, shown: Any = None) -> DataError:
+    known = [x for a, x in enumerate(options.labels) if shown is None or shown[a]]
+    return DataError(
+        f"The policy needs {options.treatments[0]} = {wanted}, which the log never shows, so its"
+        f" value cannot be estimated. Choose among {listing(known)}."
+    )
+
+
+def read_policy(policy: Any, log: Log) -> Policy:
+    options, sample = log.options, log.sample.states
+    evaluator = Evaluator(log.process.functions)
+    wishes: Callable[[Table], Floats]
+    if isinstance(policy, Rule):
+        _require_in_state(policy.columns, log)
+        description, wishes = policy.description, partial(_by_rule, policy, options)
+    elif isinstance(policy, Mapping):
+        chances = _from_mapping(policy, options)
+        pairs = zip(range(len(chances)), chances, strict=True)
+        description = ", ".join(
+            f"{options.describe(a)} with probability {p:.3g}" for a, p in pairs if p
+        )
+        wishes = partial(_everywhere, chances)
+    elif callable(policy):
+        description = f"the function {getattr(policy, '__name__', type(policy).__name__)}"
+        wishes = partial(_by_function, policy, log.state.columns, options)
+        _require_row_wise(wishes, sample)
+    elif not isinstance(policy, str | Real | np.generic):
+        raise QFormulaError(
+            "policy must be an action, an R expression, {action: probability}, a learned policy or"
+            f" a function of a frame of states; got {type(policy).__name__}."
+        )
+    elif (node := _expression(policy, log)) is not None:
+        _require_in_state([name for name in names(node) if name in log.table], log)
+        description, wishes = str(policy), partial(_by_expression, node, evaluator, options)
+        wishes(sample)  # summaries such as median(x) are fixed here, once
+    else:
+        chances = _from_mapping({policy: 1}, options)
+        description = f"always {options.describe(int(chances.argmax()))}"
+        wishes = partial(_everywhere, chances)
+    if options.conditions:
+        options.allowed(sample, evaluator)
+    return Policy(description, wishes, options, evaluator, log.action_counts > 0)
+
+
+def behaviour(log: Log) -> Policy:
+    """The policy that made the log. Its basis ignores the action, so any action stands for it."""
+    some = read_policy(log.options.labels[log.action_counts.argmax()], log)
+    return replace(some, description="the policy that produced the log", is_behaviour=True)
+
+
+def _expression(policy: Any, log: Log) -> Node | None:
+    """The policy as an R expression, or None if it names an action."""
+    if not isinstance(policy, str) or _position(policy, log.options) is not None:
+        return None
+    node = parse(policy)
+    return None if isinstance(node, Name) and node.name not in log.table else node
+
+
+def _require_in_state(columns: Sequence[str], log: Log) -> None:
+    if absent := [name for name in columns if name not in log.state.columns]:
+        raise FormulaError(
+            f"The policy depends on {listing(absent)}, which is not in the formula's state"
+            f" ({listing(log.state.columns)}). Its value would be biased: add it to the right side."
+        )
+
+
+def _position(wanted: Any, options: Options) -> int | None:
+    """TRUE and 1 are one action, unless both are options."""
+    labels, text = [label(option) for option in options.labels], label(wanted)
+    if text not in labels:
+        labels, text = [_TRUTH.get(x, x) for x in labels], _TRUTH.get(text, text)
+        if not set(labels) <= {"0", "1"}:
+            return None
+    return labels.index(text) if text in labels else None
+
+
+def _spread(labels: Sequence[Any], chances: Floats, options: Options) -> Floats:
+    """From (rows, labels) to (rows, options)."""
+    spread = np.zeros((len(chances), len(options.values)))
+    for wanted, column in zip(labels, chances.T, strict=True):
+        if (position := _position(wanted, options)) is not None:
+            spread[:, position] += column
+        elif column.any():
+            raise _never_shown(options, label(wanted))
+    return spread
+
+
+def _checked(chances: Floats) -> Floats:
+    totals = chances.sum(axis=1)
+    if not (chances >= 0).all():
+        raise QFormulaError("The policy's probabilities must not be negative or missing.")
+    if len(wrong := totals[np.abs(totals - 1) > _SUM_TOLERANCE]):
+        raise QFormulaError(
+            f"The policy's probabilities must sum to one; they sum to {wrong[0]:.7g}."
+        )
+    return np.asarray(chances / totals[:, None])
+
+
+def _from_mapping(policy: Mapping[Any, Any], options: Options) -> Floats:
+    if not all(isinstance(p, Real) for p in policy.values()):
+        raise QFormulaError(f"The policy's probabilities must be numbers; got {policy!r}.")
+    return _spread(list(policy), _checked(np.array([list(policy.values())], float)), options)[0]
+
+
+def _everywhere(chances: Floats, table: Table) -> Floats:
+    return np.tile(chances, (table.n, 1))
+
+
+def _by_rule(rule: Rule, options: Options, table: Table) -> Floats:
+    return _spread(rule.options.labels, rule.chances(table), options)
+
+
+def _by_expression(node: Node, evaluator: Evaluator, options: Options, table: Table) -> Floats:
+    with located("The policy"):
+        chosen = evaluator(node, table)
+    return _from_choices(chosen, options, table.n)
+
+
+def _from_choices(chosen: Value, options: Options, n: int) -> Floats:
+    factor = as_factor(chosen)
+    if (factor.codes < 0).any():
+        raise DataError("The policy gives no action for some states. Define it for all of them.")
+    present = factor.present()
+    if strange := [level for level in present if _position(level, options) is None]:
+        raise _never_shown(options, strange[0])
+    by_level = _spread(present, np.eye(len(present)), options)
+    return by_level[np.broadcast_to(factor.with_levels(present).codes, n)]
+
+
+def _by_function(
+    function: Callable[..., Any], columns: Sequence[str], options: Options, table: Table
+) -> Floats:
+    try:
+        answer = function(table.frame(columns))
+    except (KeyError, AttributeError) as error:
+        raise QFormulaError(
+            f"The policy's function failed with {error!r}. It is given a pandas frame of the state"
+            f" ({listing(columns)}); add any other column that it needs to the formula."
+        ) from error
+    is_frame = nw.dependencies.is_into_dataframe(answer)
+    shape = tuple(answer.shape) if is_frame else np.shape(answer)
+    if not shape:
+        return _everywhere(
+            _from_mapping(answer if isinstance(answer, Mapping) else {answer: 1}, options), table
+        )
+    if shape[0] != table.n or (len(shape) > 1 and not is_frame):
+        raise QFormulaError(
+            "The policy's function must return an action for each row, or a data frame of"
+            " probabilities with a column named for each action."
+        )
+    if not is_frame:
+        cells = answer if isinstance(answer, pd.Series | np.ndarray) else list(answer)
+        return _from_choices(to_column(pd.Series(cells), "policy"), options, table.n)
+    frame = answer if isinstance(answer, pd.DataFrame) else Table(answer).frame(answer.columns)
+    if options.treatments[0] in frame:  # as recommend() returns
+        return _from_choices(to_column(frame[options.treatments[0]], "policy"), options, table.n)
+    chances = frame.apply(pd.to_numeric, errors="coerce").to_numpy(float)
+    return _spread(list(frame.columns), _checked(chances), options)
+
+
+def _require_row_wise(wishes: Callable[[Table], Floats], sample: Table) -> None:
+    part = np.arange(sample.n // 2, sample.n)
+    if not np.allclose(wishes(sample)[part], wishes(sample.take(part))):
+        raise QFormulaError(
+            "The policy's function must give each state the same answer whatever other rows it is"
+            " given. Fix any thresholds beforehand; for a random policy, return probabilities."
+        )

@@ -1,0 +1,111 @@
+"""A long-running process, as the user describes it, and the settings of its analysis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from qformula.errors import FormulaError, QFormulaError, require_choice
+from qformula.formula.evaluate import Functions
+from qformula.formula.syntax import Node
+from qformula.settings import require_between
+from qformula.trial.stage import Stage
+
+
+@dataclass(frozen=True)
+class Process:
+    """A decision that recurs: a model for its Q-function, and how to read its log.
+
+    Parameters
+    ----------
+    formula
+        An R formula, such as ``"reward ~ action * sieve(x1, x2)"``. The left side is the reward
+        that follows a row's action. The other columns on the right are the state.
+    treatment
+        The action's column, in any coding.
+    id
+        The subject's column. Leave it out if the log follows one subject.
+    time
+        The column that orders a subject's rows: numbers, dates or date-times.
+    discount
+        What a reward one step later is worth, from 0 up to but not including 1.
+    terminal
+        An R condition for the rows that end an episode, after which no reward can come.
+    terminal_marks
+        Whether such a row is the terminal ``"state"``, where nothing is decided, or the last
+        ``"transition"``, whose reward counts. Needed only if the log could mean either.
+    options
+        The allowed actions: a list, or ``{condition: list}``. By default, those in the log.
+    step
+        The time between decisions: a number, or for dates a length such as ``"5min"``. Rows 1.5
+        steps apart or more have a gap between them. By default it is read from the log.
+    functions
+        Your own functions for use in the formula, conditions and policies, by name.
+    """
+
+    formula: str
+    treatment: str
+    _: KW_ONLY
+    time: str
+    discount: float
+    id: str | None = None
+    terminal: str | None = None
+    terminal_marks: str | None = None
+    options: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None
+    step: Any = None
+    functions: Functions = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        named = {"treatment": self.treatment, "time": self.time}
+        for key, name in (named if self.id is None else {**named, "id": self.id}).items():
+            if not isinstance(name, str):
+                raise QFormulaError(f"{key} must be one column's name; got {name!r}.")
+        if len({self.treatment, self.time, self.id}) < 3:
+            raise QFormulaError("treatment, id and time must name three different columns.")
+        discount: Any = self.discount
+        if (
+            isinstance(discount, bool)
+            or not isinstance(discount, Real)
+            or not 0 <= self.discount < 1
+        ):
+            raise QFormulaError(
+                f"discount must be at least 0 and below 1, such as 0.9; got {discount!r}."
+            )
+        if self.terminal_marks is not None:
+            require_choice("terminal_marks", self.terminal_marks, ("state", "transition"))
+        # A stage checks and copies the parts that the two horizons share.
+        stage = Stage(self.formula, self.treatment, options=self.options, functions=self.functions)
+        object.__setattr__(self, "options", stage.options)
+        object.__setattr__(self, "functions", stage.functions)
+
+    @cached_property
+    def sides(self) -> tuple[Node, Node]:
+        """The reward and the right side."""
+        left, right = Stage(self.formula, self.treatment).sides
+        if left is None:
+            raise FormulaError("The formula needs the reward on its left, as in 'reward ~ a * x'.")
+        return left, right
+
+
+@dataclass(frozen=True)
+class Method:
+    """The settings of one analysis, checked once."""
+
+    name: str = "default"
+    level: float = 0.95
+    maximize: bool = True
+
+    def __post_init__(self) -> None:
+        require_choice("method", self.name, ("default", "published"))
+        require_between("level", self.level, 0, 1, example=0.95)
+        if not isinstance(self.maximize, bool | np.bool_):
+            raise QFormulaError(f"maximize must be True or False; got {self.maximize!r}.")
+
+    @property
+    def published(self) -> bool:
+        return self.name == "published"

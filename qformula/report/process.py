@@ -1,0 +1,229 @@
+"""The summaries of a long-running process."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from qformula.process.diagnostics import Diagnostics
+from qformula.process.findings import Findings, Outline
+from qformula.report.layout import (
+    Block,
+    Grid,
+    Heading,
+    Lines,
+    Report,
+    p_value,
+    percent,
+    row_of_numbers,
+)
+
+_FLAG = 0.001  # a check's p-value below this gets a note
+_SUBJECTS_SHOWN = 8
+_FORMS = {
+    "tensor": "tensor product",
+    "pairs": "additive with pairwise products",
+    "additive": "additive",
+}
+
+
+def value_summary(found: Findings) -> Report:
+    outline, level = found.outline, percent(found.outline.method.level)
+    policies = [
+        f"{lead}: {text}" for lead, text in zip(("Policy", "Less"), found.policies, strict=False)
+    ]
+    header = ["Estimate", "Std. error", f"{level} low", f"{level} high"]
+    blocks: list[Block] = [
+        Lines([found.title, *_preamble(outline), *policies]),
+        Heading(_target(outline)),
+        Grid(header, [row_of_numbers(found.population.figures[:, 0].tolist())], ">>>>"),
+        Lines([_interval(found)]),
+    ]
+    if found.blocks is not None:
+        blocks += [Heading("Blocks"), _blocks(found.blocks)]
+    blocks += [Heading("The log"), _account(outline), *_checks(found.diagnostics)]
+    return Report([*blocks, *_notes([*_value_notes(found), *_model_notes(outline)])])
+
+
+def learning_summary(
+    outline: Outline, converged: bool, iterations: int, shares: Sequence[float]
+) -> Report:
+    aim = "maximise" if outline.method.maximize else "minimise"
+    verdict = (
+        f"Converged after {iterations:,} iterations."
+        if converged
+        else f"NOT CONVERGED after {iterations:,} iterations: do not rely on this policy. Raise"
+        " max_iterations, or use fewer terms or a smaller discount."
+    )
+    rows = [
+        [action, percent(round(count / outline.n_transitions, 3)), percent(round(share, 3))]
+        for (action, count), share in zip(outline.actions.items(), shares, strict=True)
+    ]
+    notes = [
+        "sequential_value() gives the value of a learned policy. The Q-values here are optimistic.",
+        *_model_notes(outline),
+    ]
+    return Report([
+        Lines([f"Policy learned by double fitted Q-iteration, to {aim} the reward", *_preamble(outline), verdict]),
+        Heading("Actions at the log's states"),
+        Grid(["Action", "In the log", "Learned"], rows, "<>>"),
+        Heading("The log"),
+        _account(outline),
+        *_notes(notes),
+    ])  # fmt: skip
+
+
+def _preamble(outline: Outline) -> Iterator[str]:
+    if outline.provenance:
+        yield f"Data: {outline.provenance}"
+    yield f"Model: {outline.process.formula}, discount {outline.process.discount:g}"
+    parts = [f"{outline.n_coefficients:,} coefficients"]
+    for sieve in outline.sieves:
+        sizes = (" x " if sieve.form == "tensor" else ", ").join(map(str, sieve.sizes))
+        form = f" ({_FORMS[sieve.form]})" if len(sieve.sizes) > 1 else ""
+        parts.append(f"{sieve.label} has {sizes} functions{form}")
+    yield f"Basis: {'; '.join(parts)}"
+
+
+def _target(outline: Outline) -> str:
+    if outline.n_initial == 1:
+        return "From one subject's initial state"
+    return f"Over the population, from {outline.n_initial:,} initial states"
+
+
+def _interval(found: Findings) -> str:
+    if found.outline.method.published:
+        return (
+            "Interval: as published. It treats subjects as alike, and is too narrow if they differ."
+        )
+    if not found.clustered:
+        return (
+            "Interval: from one subject's transitions. It describes that subject, not a population."
+        )
+    outline = found.outline
+    shared = f", in {outline.n_clusters:,} groups" if outline.n_clusters < outline.n_ids else ""
+    return f"Interval: clustered by subject{shared}, so it allows for subjects who differ in level."
+
+
+def _blocks(blocks: pd.DataFrame) -> Grid:
+    rows = []
+    for b in blocks.to_dict("records"):
+        figures = row_of_numbers([b["estimate"], b["std_error"]]) if b["weight"] else ["trains", ""]
+        span = f"{b['first_decision']}-{b['last_decision']}"
+        rows.append(
+            [
+                str(b["block"]),
+                f"{b['subjects']:,}",
+                span,
+                f"{b['transitions']:,}",
+                *figures,
+                f"{b['weight']:.3f}",
+            ]
+        )
+    header = ["Block", "Subjects", "Decisions", "Transitions", "Estimate", "Std. error", "Weight"]
+    return Grid(header, rows, ">" * len(header))
+
+
+def _account(outline: Outline) -> Grid:
+    who = "1 subject" if outline.n_ids == 1 else f"{outline.n_ids:,} subjects"
+    endings = f", of which {outline.n_endings:,} end an episode" if outline.n_endings else ""
+    rows = [
+        [f"{outline.account.n_rows:,}", f"rows from {who}, with a step of {outline.account.step}"],
+        [f"{outline.n_transitions:,}", f"transitions used{endings}"],
+        *([f"{count:,}", f"  with {action}"] for action, count in outline.actions.items()),
+        *(
+            [f"{count:,}", f"not used: they {reason}"]
+            for reason, count in outline.account.lost.items()
+        ),
+    ]
+    return Grid([], rows, "><")
+
+
+def _checks(found: Diagnostics) -> list[Block]:
+    def rows(means: pd.DataFrame) -> list[list[str]]:
+        return [
+            [f"  {name}", f"{n:,}", *row_of_numbers([mean, error])]
+            for name, n, mean, error in means.itertuples()
+        ]
+
+    table = [[f"By decision (equal means: p {_p(found.time_p)})"], *rows(found.by_time)]
+    subjects = found.by_subject
+    if len(subjects) > _SUBJECTS_SHOWN:
+        ranked = subjects.sort_values("mean_residual", kind="stable").iloc[[0, -1]]
+        table += [
+            [f"Lowest and highest subject (equal means: p {_p(found.subject_p)})"],
+            *rows(ranked),
+        ]
+    elif len(subjects) > 1:
+        table += [[f"By subject (equal means: p {_p(found.subject_p)})"], *rows(subjects)]
+    if not np.isnan(found.memory):
+        table.append(
+            [f"Correlation of successive residuals: {found.memory:.3f} (p {_p(found.memory_p)})"]
+        )
+    return [
+        Heading("Bellman residuals"),
+        Grid(["", "Transitions", "Mean", "Std. error"], table, "<>>>"),
+    ]
+
+
+def _p(value: float) -> str:
+    text = p_value(value)
+    return f"< {text[1:]}" if text.startswith("<") else f"= {text}"
+
+
+def _value_notes(found: Findings) -> Iterator[str]:
+    outline, checks = found.outline, found.diagnostics
+    if (allowance := found.population.allowance[0]) > 0:
+        yield (
+            "Poor overlap: the policy takes actions in states where the log never shows them, so"
+            f" the estimate extrapolates. Each end of the interval is moved out by {allowance:.4g}"
+            " for the rewards that may lie there."
+        )
+    elif found.population.filled_in[0] > 0.25:
+        yield "Poor overlap: the policy relies on barely observed states and actions, which widens the interval."
+    if found.blocks is not None:
+        yield "The target is the weighted mean true value of the blocks' policies. The best possible policy may be better."
+        if stuck := found.blocks["block"][~found.blocks["converged"].fillna(True)].tolist():
+            yield (
+                f"The learner did not converge for block {', '.join(map(str, stuck))}. The interval"
+                " still holds for the policy that it gave."
+            )
+    if 1 < outline.n_initial < 10:
+        yield (
+            f"{outline.n_initial} initial states are few to stand for a population, so this interval"
+            " may cover less than it claims. value(at=) and value(over=) do not depend on them."
+        )
+    if missing := outline.n_ids - outline.n_initial:
+        yield f"Subjects without a complete initial state, who are not in the population's value: {missing:,}."
+    if checks.time_p < _FLAG:
+        yield "Residuals drift over time, and the method assumes that they do not. Add what changes to the state, or analyse a steady period."
+    if checks.subject_p < _FLAG:
+        yield "Subjects differ. Clustering allows for different levels of reward, but not for different dynamics."
+    elif checks.memory_p < _FLAG:
+        yield "Successive residuals are correlated, so the state may lack some history. Add earlier values to it."
+    if isinstance(outline.process.options, dict):
+        yield "Where options= allows one action, every policy takes it."
+
+
+def _model_notes(outline: Outline) -> Iterator[str]:
+    if not outline.settled:
+        yield (
+            "The data ask for a finer basis than they can support, so values at single states may"
+            " be biased. Averages over many states suffer less."
+        )
+    for sieve in outline.sieves:
+        if sieve.form != "tensor" and len(sieve.sizes) > 1:
+            yield f"{sieve.label} leaves out higher interactions, and is misspecified if the Q-function has them."
+    if outline.n_endings:
+        reading = (
+            "an episode's last decision, whose reward counts"
+            if outline.account.marks_transition
+            else "a terminal state, where nothing is decided"
+        )
+        yield f"A row where {outline.process.terminal} holds is read as {reading}."
+    if outline.account.reweighted:
+        yield "Endings are weighted down, to balance the continuing transitions that were lost."
+
+
+def _notes(notes: Sequence[str]) -> list[Block]:
+    return [Heading("Notes"), Lines([f"- {note}" for note in notes])] if notes else []

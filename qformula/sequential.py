@@ -1,0 +1,107 @@
+"""SAVE, sequential value evaluation: the value of a policy that is learned from the same log."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Ints
+from qformula.errors import located
+from qformula.policy_value import PolicyValue
+from qformula.process import queries
+from qformula.process.blocks import Learner, Sealed, cut, default_shape, learn_block, unsealed
+from qformula.process.estimator import Estimator, Values, solve_blocks
+from qformula.process.findings import Findings
+from qformula.process.log import Log
+from qformula.process.overlap import Overlap
+from qformula.process.reading import read_log
+from qformula.process.spec import Method, Process
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SequentialValue(PolicyValue):
+    """The result of SAVE. Its target is the weighted mean true value of `policies`."""
+
+    policies: tuple[Any, ...]  # for blocks 2, 3, ...; `evaluate_policy` takes any of them
+    _layout: pd.DataFrame
+
+    def blocks(self, over: Any = None, weights: Any = None) -> pd.DataFrame:
+        """A row per block, with its `estimate` and `weight` in the value over the same states.
+
+        The first block only trains. A block's `std_error` treats its subjects as alike.
+        """
+        return self._blocks(queries.integrated(self._estimator, over, weights))
+
+    def _blocks(self, values: Values) -> pd.DataFrame:
+        estimate, error, weight = values.by_block[:, :, 0]
+        return self._layout.assign(
+            estimate=np.r_[np.nan, estimate],
+            std_error=np.r_[np.nan, error],
+            weight=np.r_[0, weight],
+        )
+
+    def _findings(self) -> Findings:
+        found = super()._findings()
+        return replace(found, blocks=self._blocks(found.population))
+
+
+def pool_blocks(
+    log: Log, block: Ints, policies: Sequence[Sealed], method: Method, title: str
+) -> SequentialValue:
+    """Evaluate `policies[k]` on block k + 1, and pool. `block` numbers each transition's."""
+    parts = [log.select(block == k) for k in range(len(policies) + 1)]
+    side = solve_blocks(log, parts[1:], unsealed(policies, log), method)
+    learned = tuple(policy.learned for policy in policies)
+    layout = pd.DataFrame({
+        "block": np.arange(len(parts)) + 1,
+        "subjects": [part.n_subjects for part in parts],
+        "first_decision": [part.moves.step.min() + 1 for part in parts],
+        "last_decision": [part.moves.step.max() + 1 for part in parts],
+        "transitions": [part.n for part in parts],
+        "converged": pd.array([None, *(getattr(p, "converged", None) for p in learned)], "boolean"),
+    })  # fmt: skip
+    estimator = Estimator(log, method, (side,), Overlap(log.select(block > 0)))
+    description = "learned for each block from the blocks before it"
+    return SequentialValue(estimator, title, (description,), learned, layout)
+
+
+def sequential_value(
+    process: Process,
+    log: Any,
+    *,
+    blocks: tuple[int, int] | None = None,
+    learner: Learner | None = None,
+    maximize: bool = True,
+    level: float = 0.95,
+    method: str = "default",
+) -> SequentialValue:
+    """Estimate the value of a learned policy, with an interval that holds when actions tie.
+
+    The log is cut into blocks. Each block judges a policy learned from the blocks before it.
+
+    Parameters
+    ----------
+    log
+        A pandas or polars frame with a row for each subject and time, in any order.
+    blocks
+        (groups of subjects, periods). By default four blocks, or two below 4,000 transitions.
+    learner
+        A function of the process and a pandas frame of the earlier blocks, which returns any
+        policy that `evaluate_policy` takes. By default, double fitted Q-iteration.
+    maximize
+        False if the reward is a cost. A `learner` of your own must see to this itself.
+    method
+        ``"published"`` gives the bases, weights and interval of Shi, Zhang, Lu and Song.
+    """
+    settings = Method(method, level, maximize)
+    read = read_log(process, log)
+    block = cut(read, default_shape(read) if blocks is None else blocks)
+    policies = []
+    for k in range(1, int(block.max()) + 1):
+        with located(f"Learning the policy for block {k + 1}"):
+            policies.append(learn_block(read.select(block < k), read, learner, settings))
+    return pool_blocks(read, block, policies, settings, "Value of a learned policy (SAVE)")

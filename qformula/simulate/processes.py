@@ -1,0 +1,169 @@
+"""A simulated long-running process, whose true values are known."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Floats, Ints
+from qformula.errors import QFormulaError
+from qformula.formula.table import Table
+from qformula.process.log import Log
+from qformula.process.policies import read_policy
+from qformula.process.queries import states
+from qformula.process.reading import read_log
+from qformula.process.spec import Process
+from qformula.settings import require_count, seed_from
+from qformula.simulate.process_grid import Chances
+
+Behaviour = Callable[[Floats, int], Floats]  # from states and the time to (n, actions) chances
+_MOST_ROWS = 100_000_000
+
+
+class World(Protocol):
+    """Dynamics on arrays: (n, variables) states, NaN once an episode has ended."""
+
+    def start(self, n: int, rng: np.random.Generator) -> Floats: ...
+
+    def move(self, x: Floats, a: Ints, rng: np.random.Generator) -> tuple[Floats, Floats]:
+        """The rewards and the next states."""
+
+    def values(self, policy: Chances | None, discount: float, x: Floats) -> tuple[Floats, float]:
+        """The true value at each state and over the initial states; None is the best policy."""
+
+
+def choose(chances: Floats, rng: np.random.Generator) -> Ints:
+    return np.asarray((rng.random((len(chances), 1)) >= chances.cumsum(axis=1)[:, :-1]).sum(axis=1))
+
+
+@dataclass(frozen=True)
+class ProcessScenario:
+    """A world, how its log is collected, and a model and target policy to analyse it with.
+
+    Each subject's rewards are shifted by their own normal intercept, of `intercept_sd`.
+    """
+
+    name: str
+    description: str
+    world: World
+    columns: tuple[str, ...]
+    actions: tuple[Any, ...]
+    behaviour: Behaviour
+    formula: str
+    policy: Any
+    discount: float = 0.5
+    intercept_sd: float = 0
+    episodic: bool = False
+
+    def process(self, discount: float | None = None) -> Process:
+        """The description that fits this scenario's logs."""
+        return Process(
+            self.formula,
+            "action",
+            id="id",
+            time="t",
+            discount=self.discount if discount is None else discount,
+            terminal="terminal" if self.episodic else None,
+        )
+
+    def simulate(self, n: int, steps: int, rng: Any = None, policy: Any = None) -> pd.DataFrame:
+        """A log of `n` subjects for `steps` decisions, under `policy` or the usual behaviour."""
+        return self.simulator(n, steps, rng)(policy)
+
+    def simulator(self, n: int, steps: int, rng: Any = None) -> Simulator:
+        """A function from a policy to the same subjects' next `steps` decisions."""
+        require_count("n", n, 1, _MOST_ROWS)
+        require_count("steps", steps, 1, _MOST_ROWS // n)
+        return Simulator(self, n, steps, np.random.default_rng(seed_from(rng)))
+
+    def true_value(self, policy: Any, discount: float | None = None, at: Any = None) -> Any:
+        """A policy's value over the initial states, or an array of its values `at` given states.
+
+        `policy` may also be ``"optimal"`` or ``"behaviour"``. Subjects' intercepts average zero.
+        """
+        values, mean = self.true_values(policy, discount, at)
+        return mean if at is None else values
+
+    def true_values(self, policy: Any, discount: float | None, at: Any) -> tuple[Floats, float]:
+        """Both of `true_value`'s answers."""
+        x = (
+            np.zeros((0, len(self.columns)))
+            if at is None
+            else states(at).frame(self.columns).to_numpy(float)
+        )
+        chances: Chances | None = None
+        if isinstance(policy, str) and policy == "behaviour":
+            chances = lambda x: self.behaviour(x, -1)  # noqa: E731
+        elif not (isinstance(policy, str) and policy == "optimal"):
+            chances = self.chances(policy)
+        return self.world.values(chances, self.process(discount).discount, x)
+
+    def chances(self, policy: Any) -> Chances:
+        """Any form of policy, as a function of arrays."""
+        matched = read_policy(policy, self._template)
+        order = [matched.options.labels.index(action) for action in self.actions]
+        return lambda x: matched(Table(pd.DataFrame(x, columns=list(self.columns))))[:, order]
+
+    @cached_property
+    def _template(self) -> Log:
+        return read_log(self.process(), self.simulate(40, 50, rng=0))
+
+
+class Simulator:
+    """Subjects who go on from where the last block left them."""
+
+    def __init__(
+        self, scenario: ProcessScenario, n: int, steps: int, rng: np.random.Generator
+    ) -> None:
+        self.scenario, self.steps, self.rng, self.time = scenario, steps, rng, 0
+        self.x = scenario.world.start(n, rng)
+        self.intercepts = scenario.intercept_sd * rng.standard_normal(n)
+
+    def __call__(self, policy: Any = None) -> pd.DataFrame:
+        if policy is None:
+            return self.collect(self.scenario.behaviour)
+        chances = self.scenario.chances(policy)
+        return self.collect(lambda x, _: chances(x))
+
+    def collect(self, behaviour: Behaviour) -> pd.DataFrame:
+        """The next block. Each subject's last row holds only the state that they reached."""
+        scenario, (n, d), length = self.scenario, self.x.shape, self.steps + 1
+        if np.isnan(self.x[:, 0]).all():
+            raise QFormulaError(
+                "Every episode has ended. Simulate new subjects for the next block."
+            )
+        path, actions, rewards = (
+            np.full((length, n, d), np.nan),
+            np.full((length, n), -1),
+            np.full((length, n), np.nan),
+        )
+        path[0] = self.x
+        for t in range(self.steps):
+            live = np.flatnonzero(~np.isnan(path[t, :, 0])) if scenario.episodic else slice(None)
+            if not len(x := path[t, live]):
+                break
+            actions[t, live] = a = choose(behaviour(x, self.time + t), self.rng)
+            rewards[t, live], path[t + 1, live] = scenario.world.move(x, a, self.rng)
+        codes = np.array(
+            [*scenario.actions, np.nan],
+            dtype=object if isinstance(scenario.actions[0], str) else float,
+        )
+        log = pd.DataFrame({
+            "id": np.repeat(np.arange(n) + 1, length),
+            "t": np.tile(np.arange(length) + self.time, n),
+            **{name: path[:, :, j].T.ravel() for j, name in enumerate(scenario.columns)},
+            "action": codes[actions.T.ravel()],
+            "reward": (rewards + self.intercepts).T.ravel(),
+        })  # fmt: skip
+        if scenario.episodic:
+            ended = np.isnan(path[:, :, 0])
+            reached = np.vstack([~ended[:1], ~ended[:-1]])
+            log = log.assign(terminal=ended.T.ravel())[reached.T.ravel()].reset_index(drop=True)
+        self.x, self.time = path[-1], self.time + self.steps
+        log.attrs["provenance"] = f"SIMULATED ({scenario.name}). {scenario.description}"
+        return log
