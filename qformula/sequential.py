@@ -29,6 +29,11 @@ class SequentialValue(PolicyValue):
     policies: tuple[Any, ...]  # for blocks 2, 3, ...; `evaluate_policy` takes any of them
     _layout: pd.DataFrame
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How many transitions judged each of `policies`. The default weights follow these."""
+        return tuple(self._layout["transitions"][1:])
+
     def blocks(self, over: Any = None, weights: Any = None) -> pd.DataFrame:
         """A row per block, with its `estimate` and `weight` in the value over the same states.
 
