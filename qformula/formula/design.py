@@ -87,6 +87,10 @@ class Design:
         depends = [bool(wanted.intersection(variable.columns)) for variable in self.variables]
         return np.array([any(depends[p.variable] for p in parts) for parts in self.products], bool)
 
+    def uses_as_number(self, column: str) -> bool:
+        """Whether a column of the data enters some term other than as a factor."""
+        return any(column in v.columns and not v.levels for v in self.variables)
+
     def matrix(self, table: Table, products: Sequence[tuple[Part, ...]] | None = None) -> Floats:
         """The (rows, columns) matrix, or that of other `products`.
 

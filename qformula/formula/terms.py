@@ -84,6 +84,7 @@ def expand(right: Node, dot: Sequence[str]) -> Terms:
             )
         return size
 
+    _check_intercepts(right)
     expanded = _expanded(render(right)[0])
     written = list(placeholders)
     offsets = {v for v, node in enumerate(written) if _is_offset(node)}
@@ -100,6 +101,27 @@ def expand(right: Node, dot: Sequence[str]) -> Terms:
     )
 
 
+def _check_intercepts(node: Node, crossed: bool = False) -> None:
+    """R, patsy and formulaic each read 0 and 1 differently inside an interaction."""
+    match node:
+        case Constant(0 | 1) if crossed:
+            raise FormulaError(
+                f"A {deparse(node)} inside an interaction is ambiguous. Write it at the top level, as"
+                " in 'y ~ 0 + x * A'; for A and its interactions, write 'A + A:x' or 'x * A'."
+            )
+        case Call("^", (base, _)):
+            _check_intercepts(base, crossed=True)
+        case Call("*", operands):
+            for operand in operands:
+                match operand:
+                    case Call("(", (Call("+", (Constant(1), *others)),)) if others and not crossed:
+                        operand = Call("+", tuple(others))  # in R, (1 + x) * A is x * A
+                _check_intercepts(operand, crossed=True)
+        case Call("+" | "-" | "(" | ":" | "/" | "%in%" as operator, operands):
+            for operand in operands:
+                _check_intercepts(operand, crossed or operator not in "+-(")
+
+
 def _is_offset(node: Node) -> bool:
     return isinstance(node, Call) and node.function in ("offset", "stats::offset")
 
@@ -110,9 +132,8 @@ def _expanded(text: str) -> list[tuple[int, ...]]:
             tuple(sorted(int(f.expr[1:]) for f in term.factors if f.expr[0] == "v"))
             for term in Formula(text)
         ]
-    except FormulaicError:
+    except (FormulaicError, TypeError):  # the second, when an operand has no terms left
         raise FormulaError(
-            "The terms cannot be expanded. Write 0, 1 and signs only at the top level, as in"
-            " 'y ~ 0 + x * A'."
+            "The terms cannot be expanded. Remove terms only at the top level, as in 'x * A - x'."
         ) from None
     return sorted(dict.fromkeys(terms), key=len)

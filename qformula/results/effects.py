@@ -89,16 +89,14 @@ def _grid(
             )
         if not values or pd.isna(values).any():
             raise QFormulaError(f"at= needs a value for {name!r}; got {values!r}.")
-    afterwards = {
-        name
-        for part in record.branches
-        if part.key[0] >= parts[0].key[0]
-        for name in part.rule.model.options.treatments
-    }
+    s = parts[0].key[0]
+    later_stages = [part.rule.model.stage for part in record.branches if part.key[0] >= s]
+    afterwards = {name for stage in later_stages for name in stage.treatments}
+    afterwards.update(c for columns in record.trial.outcomes[s:] for c in columns if c not in used)
     if late := afterwards.intersection(by):
         raise QFormulaError(
-            f"by= names the treatment {listing(late)}, which is not known before this decision."
-            " Every option is compared already; remove it."
+            f"by= names {listing(late)}, which is not known before this decision, so its subgroups"
+            " would not compare like with like. Remove it."
         )
     names = [*grid, *by]
     if clash := [name for name in names if name in _OWN_COLUMNS or names.count(name) > 1]:

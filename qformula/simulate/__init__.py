@@ -2,6 +2,7 @@
 
 from qformula.simulate.catalogue import scenario, scenarios
 from qformula.simulate.study import Study, study
+from qformula.simulate.table1 import table1
 from qformula.simulate.trial import Scenario
 from qformula.simulate.variables import Binary, Choice, Computed, Normal
 
@@ -15,4 +16,5 @@ __all__ = [
     "scenario",
     "scenarios",
     "study",
+    "table1",
 ]

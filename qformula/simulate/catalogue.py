@@ -73,7 +73,7 @@ def _continuous(e: float) -> Scenario:
 
 def _three_stages(e: float) -> Scenario:
     """Three stages, with a reward after the second and the third."""
-    variables = {
+    variables: dict[str, Variable] = {
         **_start(),
         "A2": _COIN,
         "Y2": Normal(f"{e} * (1 + A1) * A2"),
@@ -94,7 +94,7 @@ def _options(count: int, e: float) -> Scenario:
 
 def _factorial(e: float) -> Scenario:
     """Two factors at each stage."""
-    variables = {
+    variables: dict[str, Variable] = {
         **_start(),
         "B1": _COIN,
         "A2": _COIN,
@@ -108,7 +108,7 @@ def _factorial(e: float) -> Scenario:
 
 def _binary(e: float) -> Scenario:
     """Yes-or-no rewards after both stages."""
-    variables = {
+    variables: dict[str, Variable] = {
         **_start((0, 0)),
         "Y1": Binary("0.3 + 0.05 * A1"),
         "A2": _COIN,
@@ -119,7 +119,7 @@ def _binary(e: float) -> Scenario:
 
 def _responders(e: float) -> Scenario:
     """About 40% respond, do well, and are not re-randomised."""
-    variables = {
+    variables: dict[str, Variable] = {
         **_start(),
         "R": Binary("plogis(-0.4 + 0.3 * A1)"),
         "A2": Choice(_SIGNS, when="R == 0"),
@@ -130,7 +130,7 @@ def _responders(e: float) -> Scenario:
 
 def _branches(e: float) -> Scenario:
     """Responders and non-responders are both re-randomised, among different options."""
-    variables = {
+    variables: dict[str, Variable] = {
         **_start(),
         "R": Binary("plogis(0.3 * A1)"),
         "M": Choice(["continue", "taper"], when="R == 1"),
@@ -162,7 +162,7 @@ def _unequal_randomisation(e: float) -> Scenario:
 def _clusters(e: float) -> Scenario:
     """25 sites, randomised as wholes at the first stage; sites differ, and so do their effects."""
     site = Normal(0, 0.25, per_cluster=True)
-    variables = {
+    variables: dict[str, Variable] = {
         "U": site,
         "V": replace(site, sd=0.1),
         **_start(),
@@ -187,7 +187,7 @@ def _weighted(e: float) -> Scenario:
 
 def _one_stage(e: float) -> Scenario:
     """One decision, with a normal covariate, unequal arms and unequal variances."""
-    variables = {
+    variables: dict[str, Variable] = {
         "O1": Normal(),
         "A1": Binary(1 / 3, _SIGNS),
         "Y": Normal(f"0.5 * O1 + {e} * (1 + O1) * A1", "2^(0.5 * A1)"),
@@ -198,7 +198,7 @@ def _one_stage(e: float) -> Scenario:
 def _four_stages(e: float) -> Scenario:
     """Four stages, where every later treatment matters only after one first-stage arm."""
     later = ["A2", "A3", "A4"]
-    variables = {
+    variables: dict[str, Variable] = {
         **dict.fromkeys(["O1", "A1", *later], _COIN),
         "Y": Normal(f"{e} * (1 + A1) * (A2 - A3 + A4)"),
     }
@@ -211,7 +211,7 @@ def _four_stages(e: float) -> Scenario:
 
 def _skewed_costs(e: float) -> Scenario:
     """A skewed cost to be minimised, three first-stage arms, and 0/1 coding."""
-    variables = {
+    variables: dict[str, Variable] = {
         "O1": Binary(0.4),
         "A1": Choice(["cbt", "drug", "usual"]),
         "O2": Binary('plogis(0.5 * O1 - (A1 == "drug"))'),
@@ -225,7 +225,7 @@ def _skewed_costs(e: float) -> Scenario:
 
 def _crossing(e: float) -> Scenario:
     """Effects that change sign with a rare marker, and a continuous baseline covariate."""
-    variables = {
+    variables: dict[str, Variable] = {
         "O1": Normal(),
         "A1": _COIN,
         "O2": Binary("0.2 + 0.1 * A1"),

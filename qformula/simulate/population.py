@@ -92,10 +92,13 @@ def _normal_points(
     random = [name for name in normals if name in drivers] + [
         name for name in normals if name not in drivers and name not in outcomes
     ]
-    unit = qmc.Sobol(len(random), seed=0).random_base2(int(np.log2(points / 2))) if random else None
-    values = np.zeros((1, 0)) if unit is None else special.ndtri(unit)
+    exponent = int(np.log2(points / 2)) if random else 0
+    unit = qmc.Sobol(max(1, len(random)), seed=0).random_base2(exponent)[:, : len(random)]
+    # Each coordinate has one point in each of 2^exponent slices; it takes that slice's mean.
+    edges = special.ndtri(np.linspace(0, 1, len(unit) + 1))
+    means = -np.diff(np.exp(-(edges**2) / 2)) * len(unit) / np.sqrt(2 * np.pi)
+    values = means[(unit * len(unit)).astype(int)]
     standard = dict.fromkeys(normals, np.zeros(2 * len(values)))
     for name, column in zip(random, values.T, strict=True):
-        column = (column - column.mean()) / column.std()
         standard[name] = np.concatenate([column, column if name in drivers else -column])
     return standard

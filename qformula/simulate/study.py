@@ -51,16 +51,17 @@ class Study:
         for overall in self._overall.to_dict("records"):
             rows = self._coefficients[self._coefficients["n"] == overall["n"]]
             measures = [name.removesuffix("_mcse") for name in overall if name.endswith("_mcse")]
+            refused = f", and {overall['n_refused']:,} refused" if overall["n_refused"] else ""
             blocks += [
-                Heading(f"n = {overall['n']:,}: {overall['n_fitted']:,} data sets, {overall['n_refused']:,} more refused"),
+                Heading(f"n = {overall['n']:,}: {overall['n_fitted']:,} data sets{refused}"),
                 _grid(rows),
                 Lines([f"{m}: {overall[m]:.4f} ({overall[f'{m}_mcse']:.4f})" for m in measures]
                       + ["Monte Carlo standard errors are in brackets."]),
             ]  # fmt: skip
-        refused = [
+        reasons = [
             f"Refused {count:,} times: {message}" for message, count in self.refusals.items()
         ]
-        return Report([*blocks, Lines(refused[:3])] if refused else blocks)
+        return Report([*blocks, Lines(reasons[:3])] if reasons else blocks)
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -120,7 +121,7 @@ def study(
     sizes = [design.n] if n is None else list(dict.fromkeys(n)) if isinstance(n, Iterable) else [n]
     require_count("n_datasets", n_datasets, 2, limits.SIMULATED_DATASETS)
     require_jobs(n_jobs)
-    for size in sizes or [None]:
+    for size in sizes or [0]:
         require_count("n", size, 1, limits.SIMULATED_PEOPLE)
     for name in options:
         require_choice("option", name, list(inspect.signature(qlearn).parameters)[2:])
@@ -139,9 +140,8 @@ def study(
         refusals.update(run for run in runs if isinstance(run, str))
         fitted = [run for run in runs if not isinstance(run, str)]
         if len(fitted) < 2:
-            raise DataError(
-                f"At n = {size:,} the data sets cannot be fitted. {max(refusals, key=refusals.__getitem__)}"
-            )
+            commonest = refusals.most_common(1)[0][0]
+            raise DataError(f"At n = {size:,} the data sets cannot be fitted. {commonest}")
         figures = _performance(np.array([run[0] for run in fitted]), truth["truth"].to_numpy())
         tables.append(pd.concat([pd.DataFrame({"n": size}, truth.index), truth, figures], axis=1))
         row: dict[str, Any] = {

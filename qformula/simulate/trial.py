@@ -147,8 +147,14 @@ class Scenario:
     def _limit(self, rows: int, carry: str) -> tuple[Population, Fit]:
         """The population, and the fit to all of it."""
         everyone = population(self.variables, self._branches, rows)
-        options = {"interval": None, "carry": carry, "maximize": self.maximize, "weights": WEIGHT}
-        return everyone, qlearn(self.stages, everyone.frame, **options)
+        return everyone, qlearn(
+            self.stages,
+            everyone.frame,
+            interval=None,
+            carry=carry,
+            maximize=self.maximize,
+            weights=WEIGHT,
+        )
 
     @cached_property
     def _truths(self) -> dict[str, tuple[pd.DataFrame, float]]:
@@ -168,7 +174,7 @@ class Scenario:
 
     @property
     def optimal_value(self) -> float:
-        """The mean total reward under the population's rule: the optimum, if the models are right."""
+        """The mean reward under the population's rule: the optimum, if the models are right."""
         return self._truth("observed")[1]
 
     @cached_property
@@ -183,7 +189,7 @@ class Scenario:
 
 
 def _value(fit: Fit, everyone: Population, limit: Fit) -> float:
-    """The mean total reward of those who happened to follow `fit`'s rule, weighted to stand for all."""
+    """The mean reward of those who happened to follow `fit`'s rule, weighted to stand for all."""
     trial = limit._record.trial
     weights: Floats = everyone.frame[WEIGHT].to_numpy(copy=True)
     for s, branches in enumerate(trial.branches):

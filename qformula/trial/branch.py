@@ -163,15 +163,16 @@ def _check_estimable(model: Model, n_fit: int, distances: dict[str, float]) -> N
             " identifier is in the formula."
         )
     far = {name for name, distance in distances.items() if distance > _FAR}
-    for j in np.flatnonzero(np.isnan(model.coefficient_map).any(axis=1)) if far else ():
-        variables = [design.variables[part.variable] for part in design.products[j]]
+    if not (design.involving(far) & np.isnan(model.coefficient_map).any(axis=1)).any():
+        return
+    for label, product in zip(design.labels, design.products, strict=True):
+        variables = [design.variables[part.variable] for part in product]
         parts = [v for v in variables if far.intersection(v.columns) and not v.levels]
         if len(parts) > 1 or any(_is_uncentred_call(variable.node) for variable in parts):
             name = min(far.intersection(parts[0].columns))
             raise DataError(
-                f"{design.labels[j]} is lost to rounding, because {name!r} is so far from zero"
-                f" beside its spread. Centre it: write scale({name}), or for a square"
-                f" poly({name}, 2)."
+                f"{label} is lost to rounding, because {name!r} is so far from zero beside its"
+                f" spread. Centre it: write scale({name}), or for a square poly({name}, 2)."
             )
 
 

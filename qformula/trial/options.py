@@ -126,8 +126,7 @@ def check_options(options: Options, declared: bool, design: Design, table: Table
     """Refuse options that are probably not what the user means."""
     for position, name in enumerate(options.treatments):
         values = list(dict.fromkeys(option[position] for option in options.values))
-        as_number = any(name in v.columns and not v.levels for v in design.variables)
-        if isinstance(table[name], np.ndarray) and as_number:
+        if isinstance(table[name], np.ndarray) and design.uses_as_number(name):
             if len(values) > 2 and not declared:
                 odd = 0 if 0 in values and {-1, 1} <= set(values) else None
                 raise DataError(

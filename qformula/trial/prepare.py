@@ -20,7 +20,7 @@ from qformula.trial.eligibility import NOT_ELIGIBLE, UNKNOWN, assign_branches
 from qformula.trial.imputation import plan_imputations
 from qformula.trial.rewards import Reward, check_counted_once, stage_rewards
 from qformula.trial.roster import Group, Roster, group
-from qformula.trial.sampling import read_clusters, read_weights
+from qformula.trial.sampling import check_replicated, read_clusters, read_weights
 from qformula.trial.stage import Stage, Stages, as_branches, place
 
 
@@ -30,6 +30,7 @@ class Trial:
     branches: tuple[tuple[Branch, ...], ...]
     gates: tuple[tuple[Evaluator, ...], ...]  # what evaluates each branch's `eligible`
     rewards: Floats  # (stages, n) on the outcome's own scale; NaN where missing
+    outcomes: tuple[set[str], ...]  # the columns on each stage's left sides
     rosters: tuple[Roster, ...]
     problem: Problem
     sign: int  # -1 if the outcome is minimised: the engine always maximises
@@ -70,6 +71,9 @@ def prepare(
             _build(entries, s, b, table, lost, row_weights, sign) for b in range(len(entry.stages))
         )
         with located(place(s)):
+            if clusters is not None:
+                for branch in branches:
+                    check_replicated(branch, clusters)
             stage, roster = _account(entry, branches, built, table, lost, row_weights, sign)
         built.append(branches)
         arrays.append(stage)
@@ -77,7 +81,8 @@ def prepare(
     problem = Problem(tuple(arrays), table.n, case_weights, clusters)
     gates = tuple(entry.gates for entry in entries)
     rewards = np.array([np.fmax.reduce([r.values for r in e.rewards.values()]) for e in entries])
-    return Trial(table, tuple(built), gates, rewards, tuple(rosters), problem, sign)
+    outcomes = tuple({c for r in e.rewards.values() for c in r.columns} for e in entries)
+    return Trial(table, tuple(built), gates, rewards, outcomes, tuple(rosters), problem, sign)
 
 
 def _enter(s: int, stages: tuple[Stage, ...], table: Table) -> _Entry:

@@ -8,6 +8,7 @@ from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Name
 from qformula.formula.table import Table, check_labels
 from qformula.formula.values import Factor, is_missing
+from qformula.trial.branch import Branch
 
 
 def _require_name(argument: str, name: object) -> None:
@@ -42,3 +43,18 @@ def read_clusters(table: Table, name: str) -> Ints:
             " rows."
         )
     return clusters
+
+
+def check_replicated(branch: Branch, clusters: Ints) -> None:
+    """An option that only one cluster received cannot be told apart from that cluster."""
+    options, fitted = branch.model.options, branch.fitted
+    for name, values in zip(options.treatments, zip(*options.values, strict=True), strict=True):
+        is_dose = len(set(values)) > 2 and branch.model.design.uses_as_number(name)
+        for value in () if is_dose else dict.fromkeys(values):
+            given = np.array([other == value for other in values])[branch.received[fitted]]
+            if len(np.unique(clusters[fitted][given])) == 1:
+                raise DataError(
+                    f"Everyone with {name} = {value} is in a single cluster, so its effect has no"
+                    " standard error. Check cluster=: it names the units that were sampled or"
+                    " randomised, and each option needs at least two."
+                )

@@ -1,0 +1,54 @@
+"""Table 1 of Chakraborty, Strecher and Murphy, recomputed beside the published figures."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.settings import seed_from
+from qformula.simulate.study import study
+
+_PUBLISHED_DATASETS = 1000
+_FIGURES = ("bias", "variance", "mse", "coverage")
+_PUBLISHED = {
+    (1, "hard-max"): (0.0003, 0.0045, 0.0045, 0.935),
+    (1, "soft-threshold"): (0.0009, 0.0036, 0.0036, 0.961),
+    (2, "hard-max"): (0.0003, 0.0045, 0.0045, 0.934),
+    (2, "soft-threshold"): (0.0008, 0.0036, 0.0036, 0.959),
+    (3, "hard-max"): (-0.0401, 0.0059, 0.0075, 0.927),
+    (3, "soft-threshold"): (-0.0185, 0.0055, 0.0058, 0.949),
+    (4, "hard-max"): (-0.0209, 0.0069, 0.0074, 0.931),
+    (4, "soft-threshold"): (-0.0065, 0.0069, 0.0069, 0.946),
+    (5, "hard-max"): (0.0009, 0.0067, 0.0067, 0.938),
+    (5, "soft-threshold"): (0.0052, 0.0074, 0.0074, 0.917),
+}
+
+
+def table1(
+    n_datasets: int = 1000, *, n_boot: int = 1000, rng: Any = None, n_jobs: int | None = None
+) -> pd.DataFrame:
+    """The first stage's A1 coefficient in the paper's five simulated examples, with n = 300.
+
+    For bias, variance, MSE and the hybrid interval's coverage there are three columns: ours, the
+    published figure, and `z`, their difference over the Monte Carlo error of both.
+    """
+    seed, rows = seed_from(rng), {}
+    for (example, estimator), published in _PUBLISHED.items():
+        found = study(
+            str(example),
+            n_datasets=n_datasets,
+            regret=False,
+            rng=5 * seed + example,  # both estimators see the same data sets
+            n_jobs=n_jobs,
+            estimator=estimator,
+            interval="hybrid",
+            n_boot=n_boot,
+        )
+        ours = found.tidy().query("stage == 1 and term == 'A1'").iloc[0]
+        row = {("truth", ""): ours["truth"]}
+        for name, theirs in zip(_FIGURES, published, strict=True):
+            error = ours[f"{name}_mcse"] * np.sqrt(1 + n_datasets / _PUBLISHED_DATASETS)
+            z = (ours[name] - theirs) / error if error else np.nan
+            row |= {(name, "ours"): ours[name], (name, "paper"): theirs, (name, "z"): round(z, 1)}
+        rows[example, estimator] = row
+    return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["example", "estimator"])
