@@ -1,11 +1,12 @@
 """The ``qformula`` command."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 
 from qformula import QFormulaError, __version__, qlearn, read_data
-from qformula.files.model import read_model
+from qformula.files.model import read_model, spellings
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,6 +42,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 on success, 1 if the data or model are refused, and 2 for a wrong command."""
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         stages, options = read_model(args.model)
         data = read_data(
@@ -50,7 +53,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             encoding=args.encoding,
             missing=args.missing,
         )
-        print(qlearn(stages, data, **options).summary())
+        renamed = spellings(stages, options, list(data))
+        for theirs, ours in sorted(renamed.items()):
+            print(f"qformula: reading the column {theirs!r} as {ours!r}", file=sys.stderr)
+        print(qlearn(stages, data.rename(columns=renamed), **options).summary())
     except QFormulaError as error:
         print(f"qformula: {error}", file=sys.stderr)
         return 1

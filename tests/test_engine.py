@@ -28,10 +28,20 @@ def two_options(rng, n):
     for name in ("z", "Y2"):
         data.loc[rng.random(n) < 0.15, name] = np.nan
     stages = [qf.Stage("Y1 ~ x * A1", "A1"), qf.Stage("Y2 ~ A1 + z * A2", "A2", eligible="!R")]
-    return data, stages, [
-        Decision(lambda d, a: columns(d, 1, d.x, a, d.x * a), "A1", (-1, 1), "Y1"),
-        Decision(lambda d, a: columns(d, 1, d.A1, d.z, a, d.z * a), "A2", (0, 1), "Y2", lambda d: ~d.R),
-    ]  # fmt: skip
+    return (
+        data,
+        stages,
+        [
+            Decision(lambda d, a: columns(d, 1, d.x, a, d.x * a), "A1", (-1, 1), "Y1"),
+            Decision(
+                lambda d, a: columns(d, 1, d.A1, d.z, a, d.z * a),
+                "A2",
+                (0, 1),
+                "Y2",
+                lambda d: ~d.R,
+            ),
+        ],
+    )
 
 
 def three_stages(rng, n):
@@ -50,11 +60,17 @@ def three_stages(rng, n):
     def middle(d, a):
         return columns(d, 1, d.z, a == "b", a == "c", d.z * (a == "b"), d.z * (a == "c"))
 
-    return data, stages, [
-        Decision(lambda d, a: columns(d, 1, d.x, a, d.x * a), "A1", (0, 1)),
-        Decision(middle, "A2", ("a", "b", "c"), "Y2"),
-        Decision(lambda d, a: columns(d, 1, d.u, a, d.u * a), "A3", (-1, 1), "Y3", lambda d: d.z < 1),
-    ]  # fmt: skip
+    return (
+        data,
+        stages,
+        [
+            Decision(lambda d, a: columns(d, 1, d.x, a, d.x * a), "A1", (0, 1)),
+            Decision(middle, "A2", ("a", "b", "c"), "Y2"),
+            Decision(
+                lambda d, a: columns(d, 1, d.u, a, d.u * a), "A3", (-1, 1), "Y3", lambda d: d.z < 1
+            ),
+        ],
+    )
 
 
 @pytest.mark.parametrize("grouped", [False, True], ids=["plain", "weighted clusters"])

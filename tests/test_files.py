@@ -125,3 +125,14 @@ def test_a_mistake_gets_a_message_and_exit_code_one(tmp_path, capsys, model, mes
         (tmp_path / "model.toml").write_text(model)
     assert main(["fit", DATA, "--model", str(tmp_path / "model.toml")]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_header_in_another_letter_case_gives_the_same_summary(tmp_path, capsys):
+    (tmp_path / "model.toml").write_text(MODEL)
+    pd.read_csv(DATA).rename(columns=str.lower).to_csv(tmp_path / "lower.csv", index=False)
+    printed = []
+    for data in (DATA, str(tmp_path / "lower.csv")):
+        assert main(["fit", data, "--model", str(tmp_path / "model.toml")]) == 0
+        printed.append(capsys.readouterr())
+    assert printed[0].out == printed[1].out
+    assert "reading the column 'x1' as 'X1'" in printed[1].err

@@ -14,6 +14,7 @@ DATA = pd.read_csv(Path(__file__).parent / "reference" / "formula_cases.csv").as
     dict.fromkeys(("arm", "sex"), object)
 )
 PLAIN = DATA.drop(columns=["C", "I", "Q"])  # patsy would take these for its functions
+GRADES = ["low", "mid", "high"]
 nan = np.nan
 
 
@@ -85,7 +86,7 @@ def test_expressions_follow_r(expression, expected):
     data = pd.DataFrame({
         "x": [1, 2, nan, nan], "y": [nan, 0, 5, 0], "g": ["a", "b", None, " "],
         "code": ["10", "9", "10", None], "small": np.int8([70, 30, 0, 1]),
-        "grade": pd.Categorical(["low", "mid", "high", "low"], ["low", "mid", "high"], ordered=True),
+        "grade": pd.Categorical([*GRADES, "low"], GRADES, ordered=True),
     })  # fmt: skip
     assert_allclose(qf.Basis(f"{expression} ~ 1", data).response(data), expected)
 
@@ -114,7 +115,8 @@ def test_a_centred_treatment_keeps_its_effect():
 
 
 def test_one_new_patient_is_coded_as_in_the_fit():
-    terms = "as.numeric(factor(arm)) + cut(age, quantile(age), include.lowest = TRUE) + factor(site) + poly(x, 2)"
+    terms = "as.numeric(factor(arm)) + cut(age, quantile(age), include.lowest = TRUE)"
+    terms += " + factor(site) + poly(x, 2)"
     basis = qf.Basis(f"~ {terms} + interaction(sex, smoker) + I(scale(x) * scale(x))", DATA)
     for row in range(5):
         pd.testing.assert_frame_equal(

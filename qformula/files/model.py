@@ -2,7 +2,8 @@
 
 import inspect
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from os import PathLike
 from typing import Any
 
@@ -41,6 +42,29 @@ def read_model(path: str | PathLike[str]) -> tuple[list[list[Stage]], dict[str, 
     if options.get("interval") in ("none", False):  # TOML has no null
         options["interval"] = None
     return stages, options
+
+
+def spellings(
+    stages: list[list[Stage]], options: Mapping[str, Any], header: Collection[str]
+) -> dict[str, str]:
+    """Header names that the model spells in another letter case, as SAS and SPSS exports do."""
+    texts = [options[key] for key in ("weights", "cluster") if isinstance(options.get(key), str)]
+    wanted = set(texts)
+    for s, branches in enumerate(stages):
+        with located(place(s)):
+            wanted.update(name for stage in branches for name in stage.names)
+    wanted -= {"T", "F", "pi"}
+    by_case = defaultdict(list)
+    for name in {*wanted, *header}:
+        by_case[name.casefold()].append(name)
+    pairs = (
+        sorted(names, key=wanted.__contains__) for names in by_case.values() if len(names) == 2
+    )
+    return {
+        theirs: ours
+        for theirs, ours in pairs
+        if theirs not in wanted and ours in wanted - set(header)
+    }
 
 
 def _tables(value: Any, name: str) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -161,12 +162,17 @@ def check_labels(factor: Factor, name: str) -> None:
     """Refuse labels that differ only by case or spaces: they would become separate levels."""
     seen: dict[str, str] = {}
     for level in factor.present():
-        other = seen.setdefault("".join(level.split()).casefold(), level)
+        other = seen.setdefault(_visible(level), level)
         if other != level:
             raise DataError(
                 f"Column {name!r} has labels that differ only by case or spaces: {other!r} and"
                 f" {level!r}. Spell them alike, or rename one if they really differ."
             )
+
+
+def _visible(text: str) -> str:
+    letters = "".join(unicodedata.normalize("NFKC", text).split()).casefold()
+    return letters if letters.isprintable() else "".join(filter(str.isprintable, letters))
 
 
 def check_not_numbers(factor: Factor, name: str) -> None:

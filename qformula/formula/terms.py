@@ -84,8 +84,7 @@ def expand(right: Node, dot: Sequence[str]) -> Terms:
             )
         return size
 
-    _check_intercepts(right)
-    expanded = _expanded(render(right)[0])
+    expanded = _expanded(render(_uncrossed(right))[0])
     written = list(placeholders)
     offsets = {v for v, node in enumerate(written) if _is_offset(node)}
     if any(len(term) > 1 and offsets.intersection(term) for term in expanded):
@@ -101,25 +100,30 @@ def expand(right: Node, dot: Sequence[str]) -> Terms:
     )
 
 
-def _check_intercepts(node: Node, crossed: bool = False) -> None:
-    """R, patsy and formulaic each read 0 and 1 differently inside an interaction."""
+def _uncrossed(node: Node, crossed: bool = False) -> Node:
+    """The right side with no 0 or 1 inside an interaction, where R and formulaic differ on them."""
     match node:
         case Constant(0 | 1) if crossed:
             raise FormulaError(
-                f"A {deparse(node)} inside an interaction is ambiguous. Write it at the top level, as"
-                " in 'y ~ 0 + x * A'; for A and its interactions, write 'A + A:x' or 'x * A'."
+                f"A {deparse(node)} inside an interaction is ambiguous. Write it at the top level,"
+                " as in 'y ~ 0 + x * A'; for A and its interactions, write 'A + A:x' or 'x * A'."
             )
-        case Call("^", (base, _)):
-            _check_intercepts(base, crossed=True)
+        case Call("^", (base, power)):
+            return Call("^", (_uncrossed(base, crossed=True), power))
         case Call("*", operands):
-            for operand in operands:
-                match operand:
-                    case Call("(", (Call("+", (Constant(1), *others)),)) if others and not crossed:
-                        operand = Call("+", tuple(others))  # in R, (1 + x) * A is x * A
-                _check_intercepts(operand, crossed=True)
+            return Call("*", tuple(_uncrossed(_without_one(x), crossed=True) for x in operands))
         case Call("+" | "-" | "(" | ":" | "/" | "%in%" as operator, operands):
-            for operand in operands:
-                _check_intercepts(operand, crossed or operator not in "+-(")
+            crossed = crossed or operator not in "+-("
+            return Call(operator, tuple(_uncrossed(x, crossed) for x in operands))
+    return node
+
+
+def _without_one(operand: Node) -> Node:
+    """In R, (1 + x) * A is x * A."""
+    match operand:
+        case Call("(", (Call("+", (Constant(1), first, *others)),)):
+            return Call("(", (Call("+", (first, *others)) if others else first,))
+    return operand
 
 
 def _is_offset(node: Node) -> bool:

@@ -48,7 +48,9 @@ def table1(
         row = {("truth", ""): ours["truth"]}
         for name, theirs in zip(_FIGURES, published, strict=True):
             error = ours[f"{name}_mcse"] * np.sqrt(1 + n_datasets / _PUBLISHED_DATASETS)
-            z = (ours[name] - theirs) / error if error else np.nan
+            if name == "coverage":  # a share's own error is too noisy in a short run
+                error = np.sqrt(theirs * (1 - theirs) * (1 / n_datasets + 1 / _PUBLISHED_DATASETS))
+            z = (ours[name] - theirs) / error
             row |= {(name, "ours"): ours[name], (name, "paper"): theirs, (name, "z"): round(z, 1)}
         rows[example, estimator] = row
     return pd.DataFrame.from_dict(rows, orient="index").rename_axis(["example", "estimator"])

@@ -9,7 +9,7 @@ from typing import Any
 
 from qformula.errors import FormulaError, QFormulaError
 from qformula.formula.evaluate import Functions
-from qformula.formula.syntax import Call, Node, parse, split_formula, walk
+from qformula.formula.syntax import Call, Node, names, parse, split_formula, walk
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,13 @@ class Stage:
     @cached_property
     def condition(self) -> Node | None:
         return None if self.eligible is None else parse(self.eligible)
+
+    @property
+    def names(self) -> set[str]:
+        """Every name in the formula, the treatment and the conditions."""
+        conditions = map(parse, self.options) if isinstance(self.options, Mapping) else ()
+        nodes = (node for node in (*self.sides, self.condition, *conditions) if node is not None)
+        return {*self.treatments, *(name for node in nodes for name in names(node))}
 
 
 def _copied(options: Any) -> Any:
