@@ -84,7 +84,7 @@ def expand(right: Node, dot: Sequence[str]) -> Terms:
             )
         return size
 
-    expanded = _expanded(render(right)[0])
+    expanded = _expanded(render(_uncrossed(right))[0])
     written = list(placeholders)
     offsets = {v for v, node in enumerate(written) if _is_offset(node)}
     if any(len(term) > 1 and offsets.intersection(term) for term in expanded):
@@ -100,6 +100,32 @@ def expand(right: Node, dot: Sequence[str]) -> Terms:
     )
 
 
+def _uncrossed(node: Node, crossed: bool = False) -> Node:
+    """The right side with no 0 or 1 inside an interaction, where R and formulaic differ on them."""
+    match node:
+        case Constant(0 | 1) if crossed:
+            raise FormulaError(
+                f"A {deparse(node)} inside an interaction is ambiguous. Write it at the top level,"
+                " as in 'y ~ 0 + x * A'; for A and its interactions, write 'A + A:x' or 'x * A'."
+            )
+        case Call("^", (base, power)):
+            return Call("^", (_uncrossed(base, crossed=True), power))
+        case Call("*", operands):
+            return Call("*", tuple(_uncrossed(_without_one(x), crossed=True) for x in operands))
+        case Call("+" | "-" | "(" | ":" | "/" | "%in%" as operator, operands):
+            crossed = crossed or operator not in "+-("
+            return Call(operator, tuple(_uncrossed(x, crossed) for x in operands))
+    return node
+
+
+def _without_one(operand: Node) -> Node:
+    """In R, (1 + x) * A is x * A."""
+    match operand:
+        case Call("(", (Call("+", (Constant(1), first, *others)),)):
+            return Call("(", (Call("+", (first, *others)) if others else first,))
+    return operand
+
+
 def _is_offset(node: Node) -> bool:
     return isinstance(node, Call) and node.function in ("offset", "stats::offset")
 
@@ -110,9 +136,8 @@ def _expanded(text: str) -> list[tuple[int, ...]]:
             tuple(sorted(int(f.expr[1:]) for f in term.factors if f.expr[0] == "v"))
             for term in Formula(text)
         ]
-    except FormulaicError:
+    except (FormulaicError, TypeError):  # the second, when an operand has no terms left
         raise FormulaError(
-            "The terms cannot be expanded. Write 0, 1 and signs only at the top level, as in"
-            " 'y ~ 0 + x * A'."
+            "The terms cannot be expanded. Remove terms only at the top level, as in 'x * A - x'."
         ) from None
     return sorted(dict.fromkeys(terms), key=len)

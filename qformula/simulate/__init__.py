@@ -4,6 +4,7 @@ from qformula.simulate.catalogue import scenario, scenarios
 from qformula.simulate.process_catalogue import process_scenario, process_scenarios
 from qformula.simulate.processes import ProcessScenario
 from qformula.simulate.study import Study, study
+from qformula.simulate.table1 import table1
 from qformula.simulate.trial import Scenario
 from qformula.simulate.variables import Binary, Choice, Computed, Normal
 
@@ -20,4 +21,5 @@ __all__ = [
     "scenario",
     "scenarios",
     "study",
+    "table1",
 ]
