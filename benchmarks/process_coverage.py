@@ -148,7 +148,8 @@ def report(results):
     for suite, part in cells.groupby("suite", sort=False):
         counted = part["covers"][~exempt[part.index]]
         print(
-            f"\n{suite}: {part['datasets'].min():,} data sets a cell; mean coverage {counted.mean():.1f}%, lowest {counted.min():.1f}%\n"
+            f"\n{suite}: {part['datasets'].min():,} data sets a cell;"
+            f" mean coverage {counted.mean():.1f}%, lowest {counted.min():.1f}%\n"
         )
         text = part["covers"].map("{:.1f}".format) + part["width"].map(" ({:.2f})".format)
         text += part["optimum"].map(lambda share: "" if np.isnan(share) else f" [{share:.0f}]")

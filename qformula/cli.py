@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from qformula import QFormulaError, __version__, qlearn, read_data
-from qformula.files.model import read_model, spellings
+from qformula.files.model import read_model, spellings, trial_names
+from qformula.files.process_model import ProcessModel
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -17,12 +18,12 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"qformula {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     fit = commands.add_parser("fit", help="fit a model file to a data file, and print the summary")
-    fit.add_argument("data", metavar="DATA", help="a CSV file with a header and a row per person")
+    fit.add_argument("data", metavar="DATA", help="a CSV file: a row per person, or per decision")
     fit.add_argument(
         "--model",
         required=True,
         metavar="MODEL.toml",
-        help="[[stage]] tables in time order, with qlearn's options above them",
+        help="[[stage]] tables in time order, or one [process], with the options above them",
     )
     fit.add_argument("--separator", help="between cells; found from the file by default")
     fit.add_argument(
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a label that the terminal cannot show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        stages, options = read_model(args.model)
+        model = read_model(args.model)
         data = read_data(
             args.data,
             separator=args.separator,
@@ -53,10 +54,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             encoding=args.encoding,
             missing=args.missing,
         )
-        renamed = spellings(stages, options, list(data))
+        used = model.names if isinstance(model, ProcessModel) else trial_names(*model)
+        renamed = spellings(used, list(data))
         for theirs, ours in sorted(renamed.items()):
             print(f"qformula: reading the column {theirs!r} as {ours!r}", file=sys.stderr)
-        print(qlearn(stages, data.rename(columns=renamed), **options).summary())
+        data = data.rename(columns=renamed)
+        if isinstance(model, ProcessModel):
+            print(*model.summaries(data), sep="\n\n\n")
+        else:
+            print(qlearn(model[0], data, **model[1]).summary())
     except QFormulaError as error:
         print(f"qformula: {error}", file=sys.stderr)
         return 1

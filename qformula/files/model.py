@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 from qformula.errors import QFormulaError, located, require_choice
+from qformula.files.process_model import ProcessModel, process_model
 from qformula.files.text import read_text
 from qformula.qlearning import qlearn
 from qformula.trial.stage import Stage, place
@@ -16,8 +17,10 @@ _STAGE_KEYS = [name for name in inspect.signature(Stage).parameters if name != "
 _OPTIONS = [name for name in inspect.signature(qlearn).parameters if name not in ("stages", "data")]
 
 
-def read_model(path: str | PathLike[str]) -> tuple[list[list[Stage]], dict[str, Any]]:
-    """The stages, each as its branches, and the options."""
+def read_model(
+    path: str | PathLike[str],
+) -> tuple[list[list[Stage]], dict[str, Any]] | ProcessModel:
+    """The stages, each as its branches, and the options; or a process's analysis."""
     with located(str(path)):
         try:
             options = tomllib.loads(read_text(path))
@@ -26,7 +29,9 @@ def read_model(path: str | PathLike[str]) -> tuple[list[list[Stage]], dict[str, 
                 f"This is not valid TOML: {error}. Text needs straight quotes, and each stage"
                 " starts with [[stage]]."
             ) from None
-        _require_keys(options, ["stage", *_OPTIONS])
+        if "process" in options:
+            return process_model(options)
+        _require_keys(options, ["stage", "process", *_OPTIONS])
         stages = []
         for s, table in enumerate(_tables(options.pop("stage", None), "stage")):
             with located(place(s)):
@@ -44,16 +49,19 @@ def read_model(path: str | PathLike[str]) -> tuple[list[list[Stage]], dict[str, 
     return stages, options
 
 
-def spellings(
-    stages: list[list[Stage]], options: Mapping[str, Any], header: Collection[str]
-) -> dict[str, str]:
-    """Header names that the model spells in another letter case, as SAS and SPSS exports do."""
+def trial_names(stages: list[list[Stage]], options: Mapping[str, Any]) -> set[str]:
+    """The names in a trial's model that may be columns."""
     texts = [options[key] for key in ("weights", "cluster") if isinstance(options.get(key), str)]
     wanted = set(texts)
     for s, branches in enumerate(stages):
         with located(place(s)):
             wanted.update(name for stage in branches for name in stage.names)
-    wanted -= {"T", "F", "pi"}
+    return wanted
+
+
+def spellings(used: set[str], header: Collection[str]) -> dict[str, str]:
+    """Header names that the model spells in another letter case, as SAS and SPSS exports do."""
+    wanted = used - {"T", "F", "pi"}
     by_case = defaultdict(list)
     for name in {*wanted, *header}:
         by_case[name.casefold()].append(name)

@@ -1,5 +1,7 @@
 """A file's text."""
 
+import gzip
+import zlib
 from os import PathLike
 from pathlib import Path
 
@@ -8,9 +10,12 @@ from qformula.errors import DataError
 
 def read_text(path: str | PathLike[str], encoding: str = "utf-8") -> str:
     try:
-        return Path(path).read_text(encoding=encoding).removeprefix("\ufeff")
-    except OSError as error:
-        raise DataError(f"The file cannot be opened: {error.strerror}.") from None
+        opener = gzip.open if Path(path).suffix == ".gz" else open
+        with opener(path, "rt", encoding=encoding) as file:
+            return str(file.read()).removeprefix("\ufeff")
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(f"The file cannot be opened: {reason}.") from None
     except LookupError:
         raise DataError(f"Unknown encoding {encoding!r}. Try 'cp1252' or 'utf-16'.") from None
     except UnicodeError:

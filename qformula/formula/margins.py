@@ -1,7 +1,6 @@
 """Bases in one variable, which `sieve` multiplies or adds. Each one's columns sum to one."""
 
 from functools import cache, lru_cache
-from typing import Any
 
 import numpy as np
 from scipy.interpolate import BSpline, CubicSpline
@@ -47,8 +46,7 @@ def _scaling_function() -> tuple[Floats, Floats]:
         import pywt
     except ImportError:
         raise QFormulaError("wavelets need PyWavelets: pip install 'qformula[wavelets]'.") from None
-    wavelet: Any = getattr(pywt, "Wavelet")("sym4")  # noqa: B009 (its stubs omit the class)
-    height, _, grid = wavelet.wavefun(level=12)
+    height, _, grid = pywt.Wavelet("sym4").wavefun(level=12)
     return grid - np.average(grid, weights=height), height
 
 

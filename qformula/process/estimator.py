@@ -96,11 +96,12 @@ class Estimator:
     @cached_property
     def later_unseen(self) -> Floats:
         """(blocks,): the share of later decisions for which the log has no such action nearby."""
-        later = self.overlap.later
-        return np.array([
-            sum(self.overlap.later_share(s.policy(later)) for s in sums.solutions if not s.policy.is_behaviour)
-            for sums in self._sums
-        ], dtype=float)  # fmt: skip
+        later, shares = self.overlap.later, np.zeros(len(self._sums))
+        for side in self.sides:
+            for k, solution in enumerate(side.solutions):
+                if not solution.policy.is_behaviour:
+                    shares[k] += self.overlap.later_share(solution.policy(later))
+        return shares
 
     def known(self, table: Table) -> Mask:
         """Which rows hold a whole state that the log identifies."""
@@ -131,10 +132,7 @@ class Estimator:
         unseen, remote = self.overlap.at(table)
         unseen |= remote[:, None]
         counted = [not s.policy.is_behaviour for s in self._sums[0].solutions]
-        return np.array([
-            sum((np.abs(p) * unseen).sum(axis=1) * flag for p, flag in zip(row, counted, strict=True))
-            for row in chances
-        ]), remote  # fmt: skip
+        return np.einsum("ksia,s,ia->ki", np.abs(chances), counted, unseen * 1.0), remote
 
     def at(self, table: Table) -> list[Values]:
         """The value at each state, a few states at a time."""
@@ -209,7 +207,7 @@ class Estimator:
 
 
 def _with_population(spread: Spread, values: Floats, subjects: Ints) -> tuple[Spread, Floats]:
-    """Add the error of having sampled the initial states. Also Satterthwaite's degrees of freedom."""
+    """Add the error of having sampled the initial states; and give Satterthwaite's df."""
     n = len(values)
     deviations = (values - values.mean()) / n
     own = np.bincount(subjects % len(spread.by_cluster), deviations, len(spread.by_cluster))

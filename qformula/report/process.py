@@ -180,9 +180,15 @@ def _value_notes(found: Findings) -> Iterator[str]:
             " for the rewards that may lie there."
         )
     elif found.population.filled_in[0] > 0.25:
-        yield "Poor overlap: the policy relies on barely observed states and actions, which widens the interval."
+        yield (
+            "Poor overlap: the policy relies on barely observed states and actions, which"
+            " widens the interval."
+        )
     if found.blocks is not None:
-        yield "The target is the weighted mean true value of the blocks' policies. The best possible policy may be better."
+        yield (
+            "The target is the weighted mean true value of the blocks' policies. The best"
+            " possible policy may be better."
+        )
         if stuck := found.blocks["block"][~found.blocks["converged"].fillna(True)].tolist():
             yield (
                 f"The learner did not converge for block {', '.join(map(str, stuck))}. The interval"
@@ -190,17 +196,30 @@ def _value_notes(found: Findings) -> Iterator[str]:
             )
     if 1 < outline.n_initial < 10:
         yield (
-            f"{outline.n_initial} initial states are few to stand for a population, so this interval"
+            f"{outline.n_initial} initial states are few to stand for a population, so this"
+            " interval"
             " may cover less than it claims. value(at=) and value(over=) do not depend on them."
         )
     if missing := outline.n_ids - outline.n_initial:
-        yield f"Subjects without a complete initial state, who are not in the population's value: {missing:,}."
+        yield (
+            "Subjects without a complete initial state, who are not in the population's value:"
+            f" {missing:,}."
+        )
     if checks.time_p < _FLAG:
-        yield "Residuals drift over time, and the method assumes that they do not. Add what changes to the state, or analyse a steady period."
+        yield (
+            "Residuals drift over time, and the method assumes that they do not. Add what"
+            " changes to the state, or analyse a steady period."
+        )
     if checks.subject_p < _FLAG:
-        yield "Subjects differ. Clustering allows for different levels of reward, but not for different dynamics."
+        yield (
+            "Subjects differ. Clustering allows for different levels of reward, but not for"
+            " different dynamics."
+        )
     elif checks.memory_p < _FLAG:
-        yield "Successive residuals are correlated, so the state may lack some history. Add earlier values to it."
+        yield (
+            "Successive residuals are correlated, so the state may lack some history. Add"
+            " earlier values to it."
+        )
     if isinstance(outline.process.options, dict):
         yield "Where options= allows one action, every policy takes it."
 
@@ -213,7 +232,10 @@ def _model_notes(outline: Outline) -> Iterator[str]:
         )
     for sieve in outline.sieves:
         if sieve.form != "tensor" and len(sieve.sizes) > 1:
-            yield f"{sieve.label} leaves out higher interactions, and is misspecified if the Q-function has them."
+            yield (
+                f"{sieve.label} leaves out higher interactions, and is misspecified if the"
+                " Q-function has them."
+            )
     if outline.n_endings:
         reading = (
             "an episode's last decision, whose reward counts"

@@ -2,6 +2,7 @@
 
 from qformula.simulate.catalogue import scenario, scenarios
 from qformula.simulate.process_catalogue import process_scenario, process_scenarios
+from qformula.simulate.process_study import process_study
 from qformula.simulate.processes import ProcessScenario
 from qformula.simulate.study import Study, study
 from qformula.simulate.table1 import table1
@@ -18,6 +19,7 @@ __all__ = [
     "Study",
     "process_scenario",
     "process_scenarios",
+    "process_study",
     "scenario",
     "scenarios",
     "study",

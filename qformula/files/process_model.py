@@ -1,0 +1,73 @@
+"""A model file with one ``[process]``, and the analysis's options at the top level."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from qformula.errors import QFormulaError, require_choice
+from qformula.formula.syntax import names, parse
+from qformula.policy_learning import learn_policy
+from qformula.policy_value import evaluate_policy
+from qformula.process.spec import Process
+from qformula.report.layout import Report
+from qformula.sequential import sequential_value
+
+_KEYS = [name for name in inspect.signature(Process).parameters if name != "functions"]
+_ANALYSES: dict[str, Callable[..., Any]] = {
+    function.__name__: function for function in (evaluate_policy, learn_policy, sequential_value)
+}
+
+
+@dataclass(frozen=True)
+class ProcessModel:
+    process: Process
+    analysis: str
+    options: Mapping[str, Any]
+    versus: Any
+
+    @property
+    def names(self) -> set[str]:
+        """The names that may be columns."""
+        process = self.process
+        nodes = [*process.sides, *([parse(process.terminal)] if process.terminal else [])]
+        used = {name for node in nodes for name in names(node)}
+        return used | {name for name in (process.treatment, process.id, process.time) if name}
+
+    def summaries(self, data: Any) -> Iterator[Report]:
+        result = _ANALYSES[self.analysis](self.process, data, **self.options)
+        yield result.summary()
+        if self.versus in ("behaviour", "behavior"):
+            yield result.versus_behaviour().summary()
+        elif self.versus is not None:
+            yield result.versus(self.versus).summary()
+
+
+def process_model(contents: Mapping[str, Any]) -> ProcessModel:
+    """With a `policy` it is evaluated; without one, SAVE values the policy that is learned."""
+    options = dict(contents)
+    table = options.pop("process")
+    if "stage" in options or not isinstance(table, dict):
+        raise QFormulaError("Give one [process], with single brackets, or [[stage]] tables.")
+    for key in table:
+        if key in ("analysis", "versus") or any(key in _options(name) for name in _ANALYSES):
+            raise QFormulaError(f"{key!r} applies to the analysis. Move it above [process].")
+        require_choice("key", key, _KEYS)
+    for key in ("formula", "treatment", "time", "discount"):
+        if key not in table:
+            raise QFormulaError(f"The process has no {key}. Add a line: {key} = ...")
+    usual = "evaluate_policy" if "policy" in options else "sequential_value"
+    analysis = options.pop("analysis", usual)
+    require_choice("analysis", analysis, _ANALYSES)
+    if analysis == "evaluate_policy" and "policy" not in options:
+        raise QFormulaError('evaluate_policy needs a line above [process]: policy = "...".')
+    known = _options(analysis) + ([] if analysis == "learn_policy" else ["versus"])
+    for key in options:
+        require_choice(f"option of {analysis}", key, known)
+    versus = options.pop("versus", None)
+    return ProcessModel(Process(**table), analysis, options, versus)
+
+
+def _options(analysis: str) -> list[str]:
+    parameters = inspect.signature(_ANALYSES[analysis]).parameters
+    return [name for name in parameters if name not in ("process", "log", "learner")]

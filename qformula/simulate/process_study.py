@@ -1,0 +1,96 @@
+"""Repeat a process's analysis over many simulated logs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+
+from qformula import limits
+from qformula.arrays import Floats
+from qformula.errors import require_choice
+from qformula.on_policy import run_on_policy
+from qformula.policy_value import evaluate_policy
+from qformula.process.queries import states
+from qformula.sequential import sequential_value
+from qformula.settings import require_count, require_jobs, seed_from
+from qformula.simulate.process_catalogue import process_scenario
+from qformula.simulate.processes import ProcessScenario
+
+_BLOCKS = 4
+
+
+def process_study(
+    scenario: ProcessScenario | str,
+    n: int,
+    steps: int,
+    *,
+    analysis: str = "fixed",
+    policy: Any = None,
+    discount: float | None = None,
+    at: Any = None,
+    n_datasets: int = 200,
+    level: float = 0.95,
+    rng: Any = None,
+    n_jobs: int | None = None,
+) -> pd.DataFrame:
+    """Bias, coverage and width over simulated logs of `n` subjects and `steps` decisions.
+
+    There is a row for the population's value, unless `n` is 1, and one for each state in `at`.
+
+    Parameters
+    ----------
+    analysis
+        ``"fixed"`` evaluates `policy`, by default the scenario's own. ``"learned"`` and
+        ``"on-policy"`` run SAVE, whose truth is the weighted mean value of its block policies.
+    """
+    world = process_scenario(scenario) if isinstance(scenario, str) else scenario
+    require_choice("analysis", analysis, ("fixed", "learned", "on-policy"))
+    require_count("n_datasets", n_datasets, 2, limits.RESAMPLES)
+    require_count("n without at=" if at is None else "n", n, 1 + (at is None), 10**8)
+    require_jobs(n_jobs)
+    process, seed = world.process(discount), seed_from(rng)
+    policy = world.policy if policy is None else policy
+
+    def truth(policy: Any) -> Floats:
+        values, mean = world.true_values(policy, discount, at)
+        return np.r_[mean, values]
+
+    fixed = truth(policy) if analysis == "fixed" else None
+
+    def once(number: int) -> Floats:
+        """(4, targets): the truth, the estimate and the interval's ends."""
+        stream = np.random.default_rng([seed, number])
+        length = max(1, steps // _BLOCKS) if analysis == "on-policy" else steps
+        simulator = world.simulator(n, length, stream)
+        result: Any
+        if analysis == "fixed":
+            result = evaluate_policy(process, simulator(), policy, level=level)
+        elif analysis == "learned":
+            result = sequential_value(process, simulator(), level=level)
+        else:
+            result = run_on_policy(process, simulator(), simulator, n_blocks=_BLOCKS, level=level)
+        true = fixed
+        if true is None:
+            true = np.average([truth(p) for p in result.policies], axis=0, weights=result.sizes)
+        if n == 1:  # the interval describes this subject, intercept and all
+            true = true + simulator.intercepts[0] / (1 - process.discount)
+        found = np.vstack([result.value(), *([] if at is None else [result.value(at=at)])])
+        return np.array([true, *found.T[[0, 2, 3]]])
+
+    runs = Parallel(n_jobs=n_jobs)(delayed(once)(number) for number in range(n_datasets))
+    true, estimate, low, high = np.array(runs).transpose(1, 0, 2)
+    coverage = ((low <= true) & (true <= high)).mean(axis=0)
+    table = pd.DataFrame({
+        "target": ["population", *(f"state {i}" for i in (() if at is None else states(at).index))],
+        "truth": true.mean(axis=0),
+        "bias": (estimate - true).mean(axis=0),
+        "bias_mcse": (estimate - true).std(axis=0, ddof=1) / np.sqrt(n_datasets),
+        "coverage": coverage,
+        "coverage_mcse": np.sqrt(coverage * (1 - coverage) / n_datasets),
+        "median_width": np.median(high - low, axis=0),
+    })[int(n == 1) :].reset_index(drop=True)  # fmt: skip
+    table.attrs.update(provenance=f"SIMULATED ({world.name}).", seed=seed)
+    return table

@@ -1,0 +1,161 @@
+"""Learned policies, and SAVE off and on policy."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import qformula as qf
+from qformula.simulate import process_scenario, process_study
+
+A = process_scenario("A")
+LOG = A.simulate(40, 120, rng=1)
+STATES = pd.DataFrame({"x1": [1.0, -1.0], "x2": [-0.5, 0.5]}, index=["p", "q"])
+
+
+def test_the_learned_policy_is_nearly_optimal_and_advises_as_a_trial_does():
+    learned = qf.learn_policy(A.process(), LOG)
+    assert learned.converged and A.true_value(learned) > 2.449 - 0.05
+    q, advice = learned.predict(STATES), learned.recommend(STATES)
+    assert list(advice) == [
+        "action",
+        "advantage",
+        "conf_low",
+        "conf_high",
+        "decisive",
+        "not_ruled_out",
+    ]
+    assert advice["action"].to_dict() == {"p": 1, "q": 0} and advice["decisive"].all()
+    np.testing.assert_allclose(advice["advantage"], (q[1] - q[0]).abs())
+    assert learned.recommend(STATES.assign(x1=np.nan))["action"].isna().all()
+    costs = qf.learn_policy(A.process(), LOG.assign(reward=-LOG["reward"]), maximize=False)
+    pd.testing.assert_frame_equal(costs.recommend(STATES), advice)
+
+
+def test_tied_actions_are_seldom_decisive():
+    null, states = process_scenario("null"), pd.DataFrame({"x1": [-1, 0, 1], "x2": [1, 0, -1]})
+    fits = (qf.learn_policy(null.process(), null.simulate(40, 40, rng=seed)) for seed in range(30))
+    assert np.mean([fit.recommend(states)["decisive"] for fit in fits]) < 0.12
+
+
+def test_it_says_when_it_has_not_converged():
+    learned = qf.learn_policy(A.process(0.9), LOG, max_iterations=2)
+    assert not learned.converged and "NOT CONVERGED" in repr(learned)
+
+
+def test_a_policy_is_not_judged_on_the_log_it_was_learned_from():
+    learned = qf.learn_policy(A.process(), LOG)
+    with pytest.raises(qf.QFormulaError, match="sequential_value"):
+        qf.evaluate_policy(A.process(0.9), LOG[::-1], learned)
+    found = qf.evaluate_policy(A.process(), A.simulate(100, 50, rng=2), learned).value().iloc[0]
+    assert abs(found["estimate"] - A.true_value(learned)) < 3 * found["std_error"]
+
+
+def test_a_learner_sees_only_earlier_blocks():
+    seen = []
+
+    def learner(process, log):
+        seen.append(log)
+        return 1
+
+    qf.sequential_value(A.process(), LOG, learner=learner)
+    odd, early = LOG["id"] % 2 == 1, LOG["t"] < 60
+    for log, rows in zip(seen, (odd & early, early, odd | early), strict=True):
+        assert log["reward"].dropna().tolist() == LOG["reward"][rows].dropna().tolist()
+
+
+def test_later_data_cannot_change_an_earlier_policy():
+    changed = LOG.assign(
+        x1=LOG["x1"] * np.where(LOG["t"] > 60, 3, 1),
+        reward=LOG["reward"] * np.where(LOG["t"] >= 60, -1, 1),
+    )
+    first, second = (
+        qf.sequential_value(A.process(), x, blocks=(1, 2)).policies[0] for x in (LOG, changed)
+    )
+    np.testing.assert_array_equal(first.slopes, second.slopes)
+
+
+@pytest.mark.parametrize("method", ["default", "published"])
+def test_save_is_the_weighted_mean_of_each_blocks_own_evaluation(method):
+    process = replace(A.process(), formula="reward ~ action * (x1 + x2)")
+    result = qf.sequential_value(process, LOG, blocks=(1, 3), method=method)
+    parts = (LOG[LOG["t"].between(start, start + 40)] for start in (40, 80))
+    alone = pd.concat(
+        qf.evaluate_policy(process, part, policy, method="published").value(over=STATES)
+        for part, policy in zip(parts, result.policies, strict=True)
+    )
+    weights = 1 / alone["std_error"] if method == "published" else np.ones(2)
+    weights = weights / weights.sum()
+    blocks, pooled = result.blocks(over=STATES), result.value(over=STATES).iloc[0]
+    np.testing.assert_allclose(blocks["estimate"][1:], alone["estimate"], atol=1e-3)
+    np.testing.assert_allclose(blocks["weight"], [0, *weights])
+    assert pooled["estimate"] == pytest.approx(weights @ alone["estimate"], abs=1e-3)
+    if method == "published":
+        assert pooled["std_error"] == pytest.approx(np.sqrt(2) / (1 / alone["std_error"]).sum())
+
+
+def test_learn_policy_serves_as_a_learner_where_episodes_end():
+    tabular = process_scenario("tabular")
+    log = tabular.simulate(300, 40, rng=3)
+    own, usual = (
+        qf.sequential_value(tabular.process(), log, learner=x).value()
+        for x in (qf.learn_policy, None)
+    )
+    pd.testing.assert_frame_equal(own, usual)
+    assert abs(own["estimate"][0] - 125 / 37) < 3 * own["std_error"][0]
+
+
+def test_a_learner_that_refits_one_shared_model_is_refused():
+    model = {}
+
+    def learner(process, log):
+        model["cut"] = len(log) / 4000
+        return lambda states: states["x1"] > model["cut"]
+
+    with pytest.raises(qf.QFormulaError, match="changed when the learner ran again"):
+        qf.sequential_value(A.process(), LOG, learner=learner)
+
+
+@pytest.mark.parametrize("blocks", [4, (1, 1), (41, 1), (1, 500), (2, 1.5)])
+def test_impossible_blocks_are_refused(blocks):
+    with pytest.raises(qf.QFormulaError, match="blocks"):
+        qf.sequential_value(A.process(), LOG, blocks=blocks)
+
+
+def test_save_covers_when_every_action_ties():
+    null = process_scenario("null")
+    found = process_study(
+        replace(null, world=replace(null.world, cells=40)),
+        30,
+        50,
+        analysis="learned",
+        n_datasets=50,
+        rng=1,
+    )
+    assert found["coverage"][0] >= 0.85  # without blocks it is below 0.1
+    assert abs(found["bias"][0]) < 3.5 * found["bias_mcse"][0]
+
+
+def test_the_on_policy_loop_by_hand_and_driven():
+    simulator = A.simulator(60, 20, rng=4)
+    first = simulator()
+    study = start = qf.start_on_policy(A.process(), first)
+    with pytest.raises(qf.QFormulaError, match="only trains"):
+        study.value()
+    np.testing.assert_allclose(study.next_policy()(STATES), [[0.1, 0.9], [0.9, 0.1]])
+    drawn = study.next_policy().draw(STATES.loc[["p"] * 2000], rng=1)
+    assert drawn.mean() == pytest.approx(0.9, abs=0.03)
+    for _ in range(2):
+        block = simulator(study.next_policy())
+        study = study.add(block)
+    assert "none yet" in repr(start) and study.result().sizes == (1200, 1200)
+    truth = np.mean([A.true_value(policy) for policy in study.result().policies])
+    assert abs(study.value()["estimate"][0] - truth) < 3 * study.value()["std_error"][0]
+    for old in (block, pd.concat([first, A.simulate(100, 20, rng=5)])):
+        with pytest.raises(qf.DataError, match="repeats the rows"):
+            study.add(old)
+
+    simulator = A.simulator(60, 20, rng=4)
+    driven = qf.run_on_policy(A.process(), simulator(), simulator, n_blocks=3)
+    pd.testing.assert_frame_equal(driven.value(), study.value())

@@ -1,0 +1,208 @@
+"""Logs as they come: what is linked, what is counted, and what is refused."""
+
+import gzip
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import qformula as qf
+from qformula.cli import main
+from qformula.process.reading import read_log
+from qformula.simulate import process_scenario
+
+A, TABULAR = process_scenario("A"), process_scenario("tabular")
+LOG = A.simulate(20, 40, rng=1)
+
+
+def test_no_transition_bridges_a_gap_a_missing_cell_or_two_subjects():
+    log = pd.DataFrame(
+        [
+            ("a", 0, 0.0, 0, 1), ("a", 1, 1.0, 1, 2), ("a", 2, 2.0, 0, 3), ("a", 4, 3.0, 1, 4),
+            ("a", 5, None, 0, 5), ("a", 6, 5.0, None, 6), ("a", 7, 6.0, 1, None),
+            ("a", 8, 7.0, 0, 8), ("a", 9, 8.0, 1, 9), ("b", 10, 9.0, 1, 10),
+            (None, 11, 0.0, 1, 11), ("c", None, 0.0, 1, 12),
+        ],
+        columns=["id", "t", "x", "action", "reward"],
+    )  # fmt: skip
+    read = read_log(replace(A.process(), formula="reward ~ action * x"), log[::-1])
+    assert read.moves.reward.tolist() == [1, 2, 8]
+    assert read.table["x"][read.moves.next_row].tolist() == [1, 2, 8]
+    assert read.initial["x"].tolist() == [0, 9]
+    assert read.account.lost == {
+        "lack an id or a time": 2,
+        "end a subject's follow-up": 2,
+        "come before a gap": 1,
+        "lack part of the state ('x')": 1,
+        "lack the action ('action')": 1,
+        "lack the reward ('reward')": 1,
+        "lead to an incomplete state": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    "stamp",
+    [
+        lambda t: t * 5,
+        lambda t: t / 10,
+        lambda t: t + 2**60,
+        lambda t: t.astype(str),
+        lambda t: (pd.Timestamp("2024-01-01") + pd.to_timedelta(t, unit="D")).dt.date,
+        lambda t: (pd.Timestamp("2024-01-01") + pd.to_timedelta(300 * t + t % 7, unit="s")).astype(
+            str
+        ),
+        lambda t: t.map(lambda k: pd.Timestamp("2020-01-01") + pd.DateOffset(months=k)),
+    ],
+)
+def test_any_regular_clock_finds_the_same_gaps(stamp):
+    log = LOG[LOG["t"] % 9 != 4]
+    read = read_log(A.process(), log.assign(t=stamp(log["t"])))
+    assert (
+        read.moves.reward.tolist() == log["reward"][(log["t"] % 9 != 3) & (log["t"] < 40)].tolist()
+    )
+
+
+def test_a_declared_step_settles_an_irregular_clock():
+    log = LOG.assign(
+        t=pd.Timestamp("2024-01-01")
+        + pd.to_timedelta(10 * LOG["t"] + 7 * (LOG["t"] == 3), unit="min")
+    )
+    with pytest.raises(qf.DataError, match=r"'t' is irregular.*step="):
+        read_log(A.process(), log)
+    assert read_log(replace(A.process(), step="10min"), log).account.lost["come before a gap"] == 20
+
+
+@pytest.mark.parametrize("style", ["terminal row", "done flag", "missing states"])
+def test_short_episodes_that_are_cut_off_give_the_true_value(style):
+    log, process = TABULAR.simulate(30_000, 5, rng=2), TABULAR.process()
+    if style == "done flag":  # the last state is not recorded, so only endings are complete there
+        log["terminal"] = log.groupby("id")["terminal"].shift(-1, fill_value=False)
+        log = log[log["action"].notna()]
+    elif style == "missing states":
+        log["state"] = log["state"].where(np.random.default_rng(1).random(len(log)) > 0.4)
+    found = qf.evaluate_policy(process, log, 1).value(at={"state": [0, 1, 2]})
+    assert (abs(found["estimate"] - np.array([125, 280, 420]) / 37) < 3 * found["std_error"]).all()
+    assert found["std_error"].max() < 0.15
+
+
+def test_terminal_rows_that_could_mean_two_things_are_refused():
+    log = TABULAR.simulate(50, 30, rng=3)
+    filled = log.fillna({"action": 0, "reward": 0, "state": 0})
+    with pytest.raises(qf.DataError, match="terminal_marks"):
+        qf.evaluate_policy(TABULAR.process(), filled, 1)
+    told = qf.evaluate_policy(replace(TABULAR.process(), terminal_marks="state"), filled, 1)
+    pd.testing.assert_frame_equal(
+        told.value(), qf.evaluate_policy(TABULAR.process(), log, 1).value()
+    )
+
+
+def test_three_numeric_codes_are_labels_not_doses():
+    scenario = process_scenario("nonlinear")
+    log = scenario.simulate(20, 60, rng=4)
+    recoded = log.assign(action=log["action"].map({0: 7, 1: -2, 2: 100}))
+    first, second = (
+        qf.evaluate_policy(scenario.process(), x, a).value() for x, a in ((log, 1), (recoded, -2))
+    )
+    np.testing.assert_allclose(first, second, rtol=1e-8)
+
+
+def test_terms_may_mix_the_action_with_the_state():
+    formulas = ("reward ~ action * x1", "reward ~ action + x1 + I(action * x1)")
+    first, second = (
+        qf.evaluate_policy(replace(A.process(), formula=f), LOG, 1).value() for f in formulas
+    )
+    np.testing.assert_allclose(first, second, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "log", "policy", "message"),
+    [
+        ({}, pd.concat([LOG, LOG[5:6]]), 1, "duplicate times.*t = 5 for id = 1"),
+        ({"discount": 1}, LOG, 1, "discount must be"),
+        ({"discount": -0.1}, LOG, 1, "discount must be"),
+        ({"discount": float("nan")}, LOG, 1, "discount must be"),
+        ({}, LOG, {0: 0.5, 1: 0.6}, "sum to one"),
+        ({}, LOG, {0: -0.5, 1: 1.5}, "negative"),
+        ({}, LOG, lambda s: pd.DataFrame({0: s.x1 * 0 + 0.2, 1: 0.2}), "sum to one"),
+        ({}, LOG, 2, "action = 2, which the log never shows"),
+        ({}, LOG, "ifelse(x1 > 2, 3, 0)", "action = 3, which the log never shows"),
+        ({"options": [0, 1, 2]}, LOG, {2: 1}, "action = 2, which the log never shows"),
+        ({}, LOG, "t > 5", "depends on 't'"),
+        ({}, LOG, lambda s: s["reward"] > 0, "frame of the state"),
+        ({}, LOG, lambda s: s["x1"] > s["x1"].quantile(0.8), "same answer"),
+        ({}, LOG, None, "policy must be"),
+        ({}, LOG.assign(action=1), 1, "only ever shows action = 1"),
+        ({}, LOG.assign(reward=np.nan), 1, "no usable transition.*lack the reward"),
+        ({}, LOG.assign(t="3/4/2024"), 1, "year first"),
+        ({}, LOG[:0], 1, "no rows"),
+        ({}, LOG[:12], 1, "transitions for"),
+        ({"time": "T"}, LOG, 1, "Did you mean 't'"),
+        ({"formula": "reward ~ x1"}, LOG, 1, "lacks its treatment"),
+        ({"formula": "reward ~ action * x3"}, LOG, 1, "no column 'x3'"),
+        ({"formula": "reward ~ action * sieve(x1, x3)"}, LOG, 1, "no column 'x3'"),
+        ({"formula": "reward ~ action * reward"}, LOG, 1, "both sides"),
+        ({"formula": "reward ~ 0 + action:x1"}, LOG, 1, "intercept"),
+        ({"options": {"t > 5": [0, 1], "t <= 5": [0]}}, LOG, 1, "options depends on 't'"),
+        ({"options": {"x1 > 0": [0, 1], "x1 <= 0": [0]}}, LOG, 1, "does not allow"),
+    ],
+)
+def test_refusals(changes, log, policy, message):
+    with pytest.raises(qf.QFormulaError, match=message):
+        qf.evaluate_policy(replace(A.process(), **changes), log, policy)
+
+
+MODEL = """
+[process]
+formula = "reward ~ action * sieve(x1, x2)"
+treatment = "action"
+id = "id"
+time = "t"
+discount = 0.5
+"""
+
+
+def test_the_command_line_takes_a_process(tmp_path, capsys):
+    data, model = tmp_path / "log.csv.gz", tmp_path / "model.toml"
+    data.write_bytes(gzip.compress(LOG.to_csv(index=False).encode()))
+
+    def run(top):
+        model.write_text(top + MODEL)
+        return main(["fit", str(data), "--model", str(model)]), "".join(capsys.readouterr())
+
+    fixed = qf.evaluate_policy(A.process(), LOG, {0: 0.2, 1: 0.8})
+    code, text = run("policy = {0 = 0.2, 1 = 0.8}\nversus = 'behaviour'")
+    assert code == 0
+    for result in (fixed, fixed.versus_behaviour()):
+        assert f"{result.value()['conf_low'][0]:.4f}" in text
+    learned = qf.sequential_value(A.process(), LOG, blocks=(1, 2)).value()
+    assert f"{learned['estimate'][0]:.4f}" in run("blocks = [1, 2]")[1]
+    assert "Converged" in run("analysis = 'learn_policy'")[1]
+    code, text = run("polcy = 1")
+    assert code == 1 and "polcy" in text
+
+
+def test_heartsteps_from_its_unedited_file(public_data):
+    log = qf.read_data(public_data / "HS1_cleaned.csv.gz")
+    process = qf.Process(
+        "jbsteps30.log ~ (avail + send) * sieve(jbsteps30pre.log)",
+        "send",
+        id="user",
+        time="decision.index.nogap",
+        discount=0.5,
+        options={"avail": [False, True], "!avail": [False]},
+    )
+    result = qf.evaluate_policy(process, log, "avail")
+    # Every row but each person's last, and the four that come before a gap.
+    assert result.glance()["n_transitions"][0] == 7540 - 37 - 4
+    pd.testing.assert_frame_equal(qf.evaluate_policy(process, log, True).value(), result.value())
+    # With no discount the gain is the trial's proximal effect, times the share available.
+    means = log[log["avail"]].groupby("send")["jbsteps30.log"].mean()
+    proximal = qf.evaluate_policy(replace(process, discount=0), log, True).versus(False)
+    gain = proximal.value(over=log).iloc[0]
+    assert (
+        abs(gain["estimate"] - (means[True] - means[False]) * log["avail"].mean())
+        < gain["std_error"]
+    )
+    assert not qf.learn_policy(process, log).recommend(log)["send"][~log["avail"]].any()
+    assert np.isfinite(qf.sequential_value(process, log).value()).all(axis=None)
