@@ -14,6 +14,7 @@ from qformula import limits
 from qformula.arrays import Ints
 from qformula.errors import DataError, QFormulaError, listing, located
 from qformula.formula.table import Table
+from qformula.formula.values import is_missing
 from qformula.process.blocks import Learner, Sealed, learn_block
 from qformula.process.log import Log
 from qformula.process.policies import Policy, read_policy
@@ -30,14 +31,19 @@ class ExploringPolicy:
     """The learned action, except that with chance `epsilon` any allowed action is drawn."""
 
     _greedy: Policy
+    _needed: tuple[str, ...]  # the state's columns, less any that the formula lets be missing
     epsilon: float
 
     def __call__(self, data: Any) -> pd.DataFrame:
         """Each state's probabilities: a column per action, on `data`'s index."""
         table, greedy = states(data), self._greedy
         allowed = greedy.options.allowed(table, greedy.evaluator).T
-        if not allowed.any(axis=1).all():
-            raise DataError("Some states lack a column that decides their options. Complete them.")
+        lacking = [name for name in self._needed if is_missing(table[name]).any()]
+        if lacking or not allowed.any(axis=1).all():
+            raise DataError(
+                f"Some states lack {listing(lacking) or 'what decides their options'}, so the"
+                " policy has no action for them. Complete or remove those rows."
+            )
         uniform = allowed / allowed.sum(axis=1, keepdims=True)
         chances = (1 - self.epsilon) * greedy(table) + self.epsilon * uniform
         return pd.DataFrame(
@@ -72,7 +78,9 @@ class OnPolicyStudy:
 
     def next_policy(self) -> ExploringPolicy:
         """The policy under which to collect the next block."""
-        return ExploringPolicy(read_policy(self._next.learned, self._log), self._epsilon)
+        log, seen = self._log, self._log.sample.states
+        needed = tuple(name for name in log.state.columns if not is_missing(seen[name]).any())
+        return ExploringPolicy(read_policy(self._next.learned, log), needed, self._epsilon)
 
     def add(self, block: Any) -> OnPolicyStudy:
         """The study with one more block: the new rows only, for new or continuing subjects."""

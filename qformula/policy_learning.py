@@ -13,7 +13,7 @@ from qformula.process.advantage import Adviser
 from qformula.process.bellman import solve
 from qformula.process.estimator import Side
 from qformula.process.findings import Outline, outline
-from qformula.process.iteration import RIDGE, iterate
+from qformula.process.iteration import iterate
 from qformula.process.policies import Rule, read_policy
 from qformula.process.queries import states
 from qformula.process.reading import read_log
@@ -100,7 +100,7 @@ def learn_policy(
     sized = fit_sized(read, [read], lambda _, batches: iterate(batches, maximize, max_iterations))
     (greedy,), (batches,) = sized.fits, sized.rung.batches
     # The iteration's fixed point solves its own greedy policy's Bellman equation.
-    solution = solve(batches, read_policy(greedy, read), method, RIDGE)
+    solution = solve(batches, read_policy(greedy, read), method)
     adviser = Adviser(greedy, sum_scores([solution], [batches]), read.n_subjects > 1, level)
     shares = greedy.chances(read.sample.states)[read.sample.moves.row].mean(axis=0)
     return LearnedPolicy(

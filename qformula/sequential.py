@@ -26,7 +26,7 @@ from qformula.process.spec import Method, Process
 class SequentialValue(PolicyValue):
     """The result of SAVE. Its target is the weighted mean true value of `policies`."""
 
-    policies: tuple[Any, ...]  # for blocks 2, 3, ...; `evaluate_policy` takes any of them
+    policies: tuple[Any, ...]  # for blocks 2, 3, ...; each can be evaluated on another log
     _layout: pd.DataFrame
 
     @property

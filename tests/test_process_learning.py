@@ -144,6 +144,8 @@ def test_the_on_policy_loop_by_hand_and_driven():
     with pytest.raises(qf.QFormulaError, match="only trains"):
         study.value()
     np.testing.assert_allclose(study.next_policy()(STATES), [[0.1, 0.9], [0.9, 0.1]])
+    with pytest.raises(qf.DataError, match="lack 'x2'"):
+        study.next_policy()(STATES.assign(x2=np.nan))
     drawn = study.next_policy().draw(STATES.loc[["p"] * 2000], rng=1)
     assert drawn.mean() == pytest.approx(0.9, abs=0.03)
     for _ in range(2):

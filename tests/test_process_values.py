@@ -54,9 +54,10 @@ def test_the_tabular_values_are_exact_when_the_log_has_the_exact_frequencies():
     for policy, truth in ((1, best), ({0: 0.5, 1: 0.5}, coin)):
         np.testing.assert_allclose(TABULAR.true_value(policy, at=at), truth)
         found = qf.evaluate_policy(process, log, policy).value(at=at)
-        np.testing.assert_allclose(found["estimate"], truth, atol=2e-4)
+        np.testing.assert_allclose(found["estimate"], truth, atol=1e-6)
     gain = qf.evaluate_policy(process, log, 1).versus_behaviour().value(at=at)
-    np.testing.assert_allclose(gain["estimate"], best - coin, atol=2e-4)
+    np.testing.assert_allclose(gain["estimate"], best - coin, atol=1e-6)
+    assert qf.evaluate_policy(process, log, 1).value(at={"state": 3}).isna().all(axis=None)
     learned = qf.learn_policy(process, log)
     np.testing.assert_allclose(learned.predict(at)[1], best, atol=5e-3)
 

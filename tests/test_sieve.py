@@ -54,7 +54,9 @@ def test_discrete_variables_get_indicators():
 def test_a_heap_at_zero_leaves_knots_for_the_other_values():
     data = normal(5000, 1)
     data["x0"] = np.where(np.arange(5000) % 10, 0, np.abs(data["x0"]))
-    assert misfit(basis("sieve(x0)", data), np.sin(2 * data["x0"])) < 0.05
+    columns = basis("sieve(x0)", data)
+    assert np.linalg.matrix_rank(columns) == basis("sieve(x0)", normal(5000, 1)).shape[1]
+    assert misfit(columns, np.tanh(2 * data["x0"])) < 0.05
 
 
 def test_its_memory_is_json_and_fixes_the_basis_for_new_rows():

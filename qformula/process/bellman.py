@@ -13,7 +13,9 @@ from qformula.process.policies import Policy
 from qformula.process.spec import Method
 
 _RIDGE = 0.02  # pseudo-observations for each basis function, times (1 - discount)
+_SLIGHT = 1e-3  # of that, for a formula without a sieve, which has no empty corners to steady
 _PUBLISHED_RIDGE = 1e-9
+_MOST_LEVERAGE = 0.99
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Solution:
     slopes: Floats  # (L, options)
     bread: Floats  # (p, p) the inverse of the Bellman matrix, which is not symmetric
     hat: Floats | None  # (options, L, L) for each transition's leverage
-    prior_variance: float  # of the ridge's pseudo-observations, times their weight
+    most_leverage: float
+    prior_variance: float  # of the ridge's pseudo-observations, times their squared weight
 
     def targets(self, batch: Batch) -> Floats:
         """(transitions,): the reward plus the next state's discounted value."""
@@ -44,7 +47,7 @@ class Solution:
         )
 
 
-def solve(batches: Batches, policy: Policy, method: Method, ridge: float | None = None) -> Solution:
+def solve(batches: Batches, policy: Policy, method: Method) -> Solution:
     basis, log = batches.basis, batches.log
     m, size, p = basis.loadings.shape
     centre = log.rewards.centre
@@ -67,15 +70,19 @@ def solve(batches: Batches, policy: Policy, method: Method, ridge: float | None 
                 onward[a] += (weighted[k].T @ later) @ basis.loadings[b]
 
     stacked = basis.loadings.reshape(-1, p)
-    if ridge is None:
-        ridge = _PUBLISHED_RIDGE if method.published else _RIDGE * (1 - log.process.discount)
+    usual = _RIDGE * (1 - log.process.discount)
+    strength = 1 if log.state.sieves else _SLIGHT
+    ridge = _PUBLISHED_RIDGE if method.published else strength * usual
     regression = basis.combine(gram) + ridge * basis.penalty
     try:
-        bread = np.linalg.inv(regression - stacked.T @ onward.reshape(-1, p))
+        bread = np.asarray(np.linalg.inv(regression - stacked.T @ onward.reshape(-1, p)), float)
     except np.linalg.LinAlgError:
         raise DataError("The log cannot identify this policy's value. Use fewer terms.") from None
     slopes = (basis.loadings @ (bread @ (moment.ravel() @ stacked))).T
     if method.published:
-        return Solution(basis, policy, centre, slopes, bread, None, 0)
+        return Solution(basis, policy, centre, slopes, bread, None, 0, 0)
     hat = basis.loadings @ np.linalg.inv(regression) @ basis.loadings.transpose(0, 2, 1)
-    return Solution(basis, policy, centre, slopes, bread, hat, ridge * log.rewards.sd**2)
+    # Where the ridge stands in for data, Q may lie sd / sqrt(usual) from the constant that it gives.
+    prior_variance = (ridge * log.rewards.sd) ** 2 / usual
+    most_leverage = _MOST_LEVERAGE if log.state.sieves else 1 - ridge / 10
+    return Solution(basis, policy, centre, slopes, bread, hat, most_leverage, prior_variance)

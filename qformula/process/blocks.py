@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -65,7 +65,8 @@ def learn_block(training: Log, log: Log, learner: Learner | None, method: Method
     """A policy from `training` alone, which is part of `log`."""
     if learner is None:
         design = learn_design(training, kind="published" if method.published else "spline")
-        return Sealed(iterate(Batches(learn_basis(design, training), training), method.maximize))
+        greedy = iterate(Batches(learn_basis(design, training), training), method.maximize)
+        return Sealed(replace(greedy, learned_from=log.fingerprint))
     try:
         inspect.signature(learner).bind(None, None)
     except TypeError:

@@ -13,6 +13,8 @@ from operator import add
 import numpy as np
 
 from qformula.arrays import Floats, Ints, Mask
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import names, parse
 from qformula.formula.table import Table
 from qformula.process.basis import Batches, learn_basis, learn_design
 from qformula.process.bellman import Solution, solve
@@ -104,13 +106,21 @@ class Estimator:
         return shares
 
     def known(self, table: Table) -> Mask:
-        """Which rows hold a whole state that the log identifies."""
-        known = np.ones(table.n, dtype=bool)
+        """Which rows hold a whole state that the log identifies, and that is not terminal."""
+        known, process = np.ones(table.n, dtype=bool), self.log.process
+        if process.terminal and not self.log.account.marks_transition:
+            condition, evaluator = parse(process.terminal), Evaluator(process.functions)
+            if all(name in table for name in names(condition) if name in self.log.table):
+                evaluator.condition(condition, self.log.table)  # summaries are the log's
+                known = evaluator.condition(condition, table) != 1
         features = {id(s.basis.features): s.basis for side in self.sides for s in side.solutions}
         for basis in features.values():
-            basis.features.design.require_known_levels(table, self.log.options.treatments)
+            basis.features.design.require_known_levels(
+                table.subset(np.flatnonzero(known)), self.log.options.treatments
+            )
             for rows in _slices(table.n, CHUNK):
-                known[rows] &= ~np.isnan(basis(table.subset(rows))[:, 0])
+                if len(rows := rows[known[rows]]):
+                    known[rows] = ~np.isnan(basis(table.subset(rows))[:, 0])
         return known
 
     def _evaluate(self, table: Table) -> list[list[tuple[Floats, Floats, Floats]]]:

@@ -13,7 +13,7 @@ from qformula.process.basis import Basis, Batch, Batches
 from qformula.process.policies import Rule
 from qformula.trial.options import Options
 
-RIDGE = 0.1
+_RIDGE = 0.1
 _TOLERANCE = 1e-4  # of the reward's standard deviation
 _TIE = 1e-10
 
@@ -32,6 +32,7 @@ class Greedy(Rule):
     resolution: float  # a smaller gap between actions is a tie
     iterations: int
     converged: bool
+    learned_from: tuple[int, float, float] | None = None
 
     def open_to(self, table: Table) -> Mask:
         """(rows, options): the allowed actions that the log shows."""
@@ -43,8 +44,8 @@ class Greedy(Rule):
     def chances(self, table: Table) -> Floats:
         """A state that the log cannot identify gets the first action that it may have."""
         available = self.open_to(table)
-        stuck = ~available.any(axis=1)
-        available[stuck] = self.options.allowed(table, self.gate).T[stuck] if stuck.any() else False
+        if (stuck := ~available.any(axis=1)).any():
+            available[stuck] = self.options.allowed(table, self.gate).T[stuck]
         q = np.nan_to_num(self.basis(table) @ self.slopes)
         return np.eye(q.shape[1])[self.best(q, available)]
 
@@ -84,7 +85,7 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
             gram[a] += weighted.T @ phi
             sums[a] += batch.moves.weight[members] @ phi
     stacked = basis.loadings.reshape(-1, p)
-    inverse = np.linalg.inv(basis.combine(gram) + RIDGE * basis.penalty)
+    inverse = np.linalg.inv(basis.combine(gram) + _RIDGE * basis.penalty)
 
     def regress(moment: Floats) -> Floats:
         return np.asarray(basis.loadings @ (inverse @ (moment.ravel() @ stacked))).T
@@ -94,7 +95,7 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
     most = max_iterations or max(200, int(20 / (1 - discount)))
     converged, count = False, 0
     while count < most and not converged:
-        moment, excess, horizon = np.zeros((m, size)), 0.0, 0.0
+        moment, discounts, total = np.zeros((m, size)), 0.0, 0.0
         for batch in batches:
             moves, both = batch.moves, batch.phi @ np.hstack([slopes, before])
             available = log.options.allowed(batch.states, gate).T & basis.features.shown
@@ -103,25 +104,17 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
             target = moves.weight * (moves.reward + moves.discount * onward - centre)
             for a, members, phi in batch.groups:
                 moment[a] += target[members] @ phi
-            excess += float(moves.weight @ moves.discount)
-            horizon += float(moves.weight.sum())
+            discounts += float(moves.weight @ moves.discount)
+            total += float(moves.weight.sum())
         change = regress(moment) - slopes
-        # The level of Q would creep to its limit at the discount's rate. Stepping most of the way
+        # The level of Q would creep to its limit at the discount's rate. Stepping half of the way
         # there at once moves no fixed point.
-        rate = excess / horizon
-        drift = float((sums.T * change).sum()) / horizon
-        converged = (
-            np.sqrt(
-                max(np.einsum("ia,aij,ja", change, gram, change), 0) / horizon
-                + (drift * rate / (1 - rate)) ** 2
-            )
-            <= _TOLERANCE * scale
-        )
-        slopes, before, count = (
-            slopes + change + 0.5 * drift * rate / (1 - rate) * level,
-            slopes,
-            count + 1,
-        )
+        rate = discounts / total
+        drift = float((sums.T * change).sum()) / total
+        ahead = drift * rate / (1 - rate)
+        mean_square = max(np.einsum("ia,aij,ja", change, gram, change), 0) / total
+        converged = np.sqrt(mean_square + ahead**2) <= _TOLERANCE * scale
+        slopes, before, count = slopes + change + ahead / 2 * level, slopes, count + 1
     return Greedy(
         basis, log.options, log.state.columns, gate, sign, centre, slopes, _TIE * scale, count,
         bool(converged),

@@ -142,8 +142,5 @@ class Log:
     @cached_property
     def fingerprint(self) -> tuple[int, float, float]:
         """Enough to know these transitions again, and nothing about any one of them."""
-        return (
-            self.n,
-            float(f"{self.rewards.centre * (1 - self.process.discount):.10g}"),
-            float(f"{self.rewards.sd:.10g}"),
-        )
+        mean, sd = (float(f"{x:.10g}") for x in (self.moves.reward.mean(), self.rewards.sd))
+        return self.n, mean, sd

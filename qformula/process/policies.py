@@ -59,7 +59,7 @@ class Policy:
             chances = np.where(allowed.sum(axis=1, keepdims=True) == 1, allowed, chances)
             if (barred := (chances > 0) & ~allowed).any():
                 raise DataError(
-                    f"The policy takes {self.options.describe(barred.any(axis=0).argmax())} where"
+                    f"The policy takes {self.options.describe(int(barred.any(axis=0).argmax()))} where"
                     " options= does not allow it. Make the policy choose among the allowed actions."
                 )
         if len(unseen := np.flatnonzero(~self.shown)) and chances[:, unseen].any():

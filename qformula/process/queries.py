@@ -44,7 +44,10 @@ def integrated(estimator: Estimator, over: Any, weights: Any) -> Values:
 
 def population(estimator: Estimator) -> Values:
     log = estimator.log
-    return estimator.over(log.initial, np.ones(log.initial.n), log.initial_subject)
+    found = estimator.over(log.initial, np.ones(log.initial.n), log.initial_subject)
+    if np.isnan(found.figures[0, 0]):
+        _require_known(estimator.known(log.initial), log.initial, "initial states")
+    return found
 
 
 def states(data: Any) -> Table:
@@ -79,6 +82,6 @@ def _weights(table: Table, weights: Any) -> Floats:
 def _require_known(known: Mask, table: Table, what: str) -> None:
     if not known.all():
         raise DataError(
-            f"{(~known).sum():,} of the {what} are incomplete, or of a kind that the log never"
+            f"{(~known).sum():,} of the {what} are incomplete, terminal or of a kind the log never"
             f" shows, such as index {table.index[known.argmin()]}. Complete or remove them."
         )

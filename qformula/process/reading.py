@@ -109,7 +109,7 @@ def _ordered(
     if process.id is None:
         subject, ids = np.zeros(whole.n, dtype=int), pd.Index([1], name="subject")
     else:
-        subject, ids = clock.subjects(whole.series(process.id), process.id)  # type: ignore[assignment]
+        subject, ids = clock.subjects(whole.series(process.id), process.id)
     time, known, dated = clock.stamps(whole.series(process.time), process.time)
     segment = np.zeros(whole.n, dtype=int) if segment is None else segment
     order = np.lexsort((time, segment, subject))

@@ -12,7 +12,6 @@ from qformula.arrays import Floats
 from qformula.process.basis import Batch, Batches
 from qformula.process.bellman import Solution
 
-_MOST_LEVERAGE = 0.99
 _MOST_SHARE = 0.9
 
 
@@ -106,7 +105,7 @@ def _inflated(solution: Solution, batch: Batch) -> Floats:
             leverage = (
                 np.einsum("ij,ij->i", phi @ solution.hat[a], phi) * batch.moves.weight[members]
             )
-            residuals[members] /= 1 - np.minimum(leverage, _MOST_LEVERAGE)
+            residuals[members] /= 1 - np.minimum(leverage, solution.most_leverage)
     return residuals
 
 

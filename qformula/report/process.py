@@ -49,6 +49,7 @@ def learning_summary(
     outline: Outline, converged: bool, iterations: int, shares: Sequence[float]
 ) -> Report:
     aim = "maximise" if outline.method.maximize else "minimise"
+    title = f"Policy learned by double fitted Q-iteration, to {aim} the reward"
     verdict = (
         f"Converged after {iterations:,} iterations."
         if converged
@@ -64,7 +65,7 @@ def learning_summary(
         *_model_notes(outline),
     ]
     return Report([
-        Lines([f"Policy learned by double fitted Q-iteration, to {aim} the reward", *_preamble(outline), verdict]),
+        Lines([title, *_preamble(outline), verdict]),
         Heading("Actions at the log's states"),
         Grid(["Action", "In the log", "Learned"], rows, "<>>"),
         Heading("The log"),
