@@ -29,6 +29,7 @@ def test_the_learned_policy_is_nearly_optimal_and_advises_as_a_trial_does():
     assert advice["action"].to_dict() == {"p": 1, "q": 0} and advice["decisive"].all()
     np.testing.assert_allclose(advice["advantage"], (q[1] - q[0]).abs())
     assert learned.recommend(STATES.assign(x1=np.nan))["action"].isna().all()
+    assert learned.recommend(STATES[:0]).empty
     costs = qf.learn_policy(A.process(), LOG.assign(reward=-LOG["reward"]), maximize=False)
     pd.testing.assert_frame_equal(costs.recommend(STATES), advice)
 
@@ -37,6 +38,12 @@ def test_tied_actions_are_seldom_decisive():
     null, states = process_scenario("null"), pd.DataFrame({"x1": [-1, 0, 1], "x2": [1, 0, -1]})
     fits = (qf.learn_policy(null.process(), null.simulate(40, 40, rng=seed)) for seed in range(30))
     assert np.mean([fit.recommend(states)["decisive"] for fit in fits]) < 0.12
+
+
+def test_a_discount_near_one_stays_within_what_the_rewards_allow():
+    log = A.simulate(30, 60, rng=1)
+    q = qf.learn_policy(A.process(0.999), log, max_iterations=1000).predict(STATES)
+    assert (q.abs() < 1000 * log["reward"].abs().max()).all(axis=None)
 
 
 def test_it_says_when_it_has_not_converged():

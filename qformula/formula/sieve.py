@@ -47,12 +47,12 @@ def sieve(
         _plan(memory, args, df, scalar(basis), scalar(form))
     plans = memory["margins"]
     blocks = [_margin(plan, x) for plan, x in zip(plans, args, strict=True)]
-    n = max(block.shape[1] for block in blocks)
+    (n,) = np.broadcast_shapes(*(block.shape[1:] for block in blocks))
     blocks = [np.broadcast_to(block, (len(block), n)) for block in blocks]
     if memory["form"] == "tensor":
         values = blocks[0].copy()
         for block in blocks[1:]:
-            values = (values[:, None] * block).reshape(-1, n)
+            values = (values[:, None] * block).reshape(len(values) * len(block), n)
         values = values[1:]
     else:
         # A straight line through each margin: its functions weighted by their knots' places.

@@ -93,7 +93,7 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
     level = regress(sums)  # the constant 1, as the regression sees it
     slopes = before = np.zeros((size, m))
     most = max_iterations or max(200, int(20 / (1 - discount)))
-    converged, count = False, 0
+    converged, count, stride, last = False, 0, 0.5, 0.0
     while count < most and not converged:
         moment, discounts, total = np.zeros((m, size)), 0.0, 0.0
         for batch in batches:
@@ -107,14 +107,17 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
             discounts += float(moves.weight @ moves.discount)
             total += float(moves.weight.sum())
         change = regress(moment) - slopes
-        # The level of Q would creep to its limit at the discount's rate. Stepping half of the way
+        # The level of Q would creep to its limit at the discount's rate. Stepping part of the way
         # there at once moves no fixed point.
         rate = discounts / total
         drift = float((sums.T * change).sum()) / total
         ahead = drift * rate / (1 - rate)
         mean_square = max(np.einsum("ia,aij,ja", change, gram, change), 0) / total
         converged = np.sqrt(mean_square + ahead**2) <= _TOLERANCE * scale
-        slopes, before, count = slopes + change + ahead / 2 * level, slopes, count + 1
+        if drift * last < 0 and abs(drift) > abs(last) / 2:  # overshot, as against the clipping
+            stride /= 2
+        slopes, before = slopes + change + stride * ahead * level, slopes
+        count, last = count + 1, drift
     return Greedy(
         basis, log.options, log.state.columns, gate, sign, centre, slopes, _TIE * scale, count,
         bool(converged),

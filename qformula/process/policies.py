@@ -58,9 +58,10 @@ class Policy:
             allowed = self.options.allowed(table, self.evaluator).T
             chances = np.where(allowed.sum(axis=1, keepdims=True) == 1, allowed, chances)
             if (barred := (chances > 0) & ~allowed).any():
+                action = self.options.describe(int(barred.any(axis=0).argmax()))
                 raise DataError(
-                    f"The policy takes {self.options.describe(int(barred.any(axis=0).argmax()))} where"
-                    " options= does not allow it. Make the policy choose among the allowed actions."
+                    f"The policy takes {action} where options= does not allow it. Make the policy"
+                    " choose among the allowed actions."
                 )
         if len(unseen := np.flatnonzero(~self.shown)) and chances[:, unseen].any():
             needed = unseen[chances[:, unseen].any(axis=0)][0]

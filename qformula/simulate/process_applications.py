@@ -68,17 +68,17 @@ class _City(_Simulated):
     """Half-hourly requests and idle drivers, in hundreds; the reward is fares, in thousands."""
 
     def start(self, n: int, rng: np.random.Generator) -> Floats:
-        return rng.normal([50, 40], [4, 3], (n, 2))
+        return rng.normal([50, 43], [3, 4], (n, 2))
 
     def move(self, x: Floats, a: Ints, rng: np.random.Generator) -> tuple[Floats, Floats]:
         demand, supply = x.T
         noise = rng.standard_normal((3, len(x)))
         # Batching serves fewer now, but leaves drivers better placed when they are scarce.
-        served = (1 - 0.04 * a) * demand * supply / np.hypot(demand, supply)
-        placed = 7 * a * expit((demand - supply - 4) / 3)
+        served = (1 - 0.01 * a) * demand * supply / np.hypot(demand, supply)
+        placed = 3 * a * expit((demand - supply) / 4)
         following = [
             50 + 0.8 * (demand - 50) + 2 * noise[0],
-            40 + 0.6 * (supply - 40) + placed + 2 * noise[1],
+            40 + 0.6 * (supply - 40) + placed + 3 * noise[1],
         ]
         return served + noise[2], np.maximum(np.column_stack(following), 1)
 
