@@ -35,6 +35,11 @@ GROUPS = {
 }
 
 
+def cells(group):
+    """A group's designs, or those of one family."""
+    return GROUPS.get(group) or [(group, n, effect) for n, effect in SIZES]
+
+
 def coverage(design, args, datasets, seed):
     options = {"estimator": args.estimator, "interval": args.interval, "carry": "fitted"}
     found = simulate.study(
@@ -80,7 +85,7 @@ def main():
     parser.add_argument("--interval", default="auto")
     parser.add_argument("--no-rerun", dest="rerun", action="store_false")
     args = parser.parse_args()
-    for i, cell in enumerate(cell for group in args.groups for cell in GROUPS[group]):
+    for i, cell in enumerate(cell for group in args.groups for cell in cells(group)):
         frame = pd.DataFrame([row(*cell, args)])
         print(frame.to_csv(index=False, header=i == 0), end="", flush=True)
 

@@ -1,11 +1,13 @@
 """Who should get which treatment, when, and how sure we can be."""
 
 from qformula import simulate
+from qformula.analyses import embedded_regimes, main_effects, regime_value
 from qformula.datasets import load_data
 from qformula.errors import DataError, FormulaError, QFormulaError
 from qformula.files.delimited import read_data
 from qformula.fit import Fit, compare
-from qformula.qlearning import qlearn
+from qformula.pooling import pool
+from qformula.qlearning import dwols, gest, qlearn
 from qformula.trial.bases import Basis
 from qformula.trial.stage import Stage
 
@@ -19,8 +21,14 @@ __all__ = [
     "QFormulaError",
     "Stage",
     "compare",
+    "dwols",
+    "embedded_regimes",
+    "gest",
     "load_data",
+    "main_effects",
+    "pool",
     "qlearn",
     "read_data",
+    "regime_value",
     "simulate",
 ]

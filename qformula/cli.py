@@ -5,8 +5,9 @@ import io
 import sys
 from collections.abc import Sequence
 
-from qformula import QFormulaError, __version__, qlearn, read_data
+from qformula import QFormulaError, __version__, read_data
 from qformula.files.model import read_model, spellings
+from qformula.qlearning import METHODS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,7 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         renamed = spellings(stages, options, list(data))
         for theirs, ours in sorted(renamed.items()):
             print(f"qformula: reading the column {theirs!r} as {ours!r}", file=sys.stderr)
-        print(qlearn(stages, data.rename(columns=renamed), **options).summary())
+        method = METHODS[options.pop("method", "qlearn")]
+        print(method(stages, data.rename(columns=renamed), **options).summary())
     except QFormulaError as error:
         print(f"qformula: {error}", file=sys.stderr)
         return 1

@@ -13,12 +13,14 @@ from qformula.formula.table import Table
 from qformula.report.comparison import Comparison, default_names
 from qformula.report.layout import Report
 from qformula.report.summary import summary
-from qformula.results import contrasts, effects, rule, tables
+from qformula.results import contrasts, effects, rule, tables, tailoring
 from qformula.results.contrasts import Weights
 from qformula.results.record import Record
 from qformula.settings import Settings
 from qformula.trial.bases import Bases, bases
 from qformula.trial.stage import place
+from qformula.values.estimates import Estimates
+from qformula.values.learned import learned_value
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -86,19 +88,31 @@ class Fit:
         *,
         by: str | Sequence[str] | None = None,
         at: Mapping[str, Any] | None = None,
+        scale: str = "difference",
         adjust: str | None = None,
     ) -> pd.DataFrame:
         """Each option's mean and every difference, assuming the best later treatment.
 
         They are averaged over the stage's eligible people, within the subgroups of `by`, after
-        setting the columns in `at` to each of the values given. With ``adjust="bonferroni"`` the
+        setting the columns in `at` to each of the values given. `scale` may also be ``"ratio"`` or
+        ``"odds-ratio"``. With ``adjust="bonferroni"`` the
         differences' intervals and p-values hold for all of them at once.
         """
-        return effects.effects(self._record, stage, by, at, adjust)
+        return effects.effects(self._record, stage, by, at, scale, adjust)
 
-    def test_tailoring(self, variable: str | None = None, stage: int | None = None) -> pd.DataFrame:
+    def test_tailoring(
+        self, variable: str | Sequence[str] | None = None, stage: int | None = None
+    ) -> pd.DataFrame:
         """Must we keep collecting a variable? A joint test of its tailoring terms, by stage."""
-        return contrasts.test_tailoring(self._record, variable, stage)
+        return tailoring.test_tailoring(self._record, variable, stage)
+
+    def value(self) -> Estimates:
+        """The learned rule's value for new patients, and its gain over each one-size-fits-all regime.
+
+        Nobody is scored by a rule that they helped to train, and the intervals hold when treatments
+        tie. Every stage needs a `propensity`.
+        """
+        return learned_value(self._record)
 
     def bases(
         self, data: Any = None, stage: int | None = None, *, branch: str | None = None

@@ -1,14 +1,20 @@
-"""Q-learning for a trial with a few stages."""
+"""Q-learning for a trial with a few stages, and its doubly robust relatives."""
 
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from qformula.errors import require_choice
 from qformula.fit import Fit
 from qformula.formula.table import Table
 from qformula.results.record import analyse
 from qformula.settings import Settings, seed_from
-from qformula.trial.prepare import prepare
+from qformula.trial.families import check_fitters
+from qformula.trial.propensity import with_propensities
+from qformula.trial.retention import prepare_with_retention
 from qformula.trial.stage import Stages
 
 
@@ -24,6 +30,7 @@ def qlearn(
     maximize: bool = True,
     weights: str | None = None,
     cluster: str | None = None,
+    retention: str | Mapping[int, str] | None = None,
     rng: int | np.random.Generator | None = None,
     n_jobs: int | None = None,
     multiplier: float = 3,
@@ -60,6 +67,9 @@ def qlearn(
         A column of sampling weights.
     cluster
         A column that identifies sites, schools or other groups that were randomised together.
+    retention
+        A one-sided formula for the chance of being fully observed, or ``{stage: formula}`` for
+        being observed through each stage. Those who stay are weighted by its inverse.
     rng
         A seed or a numpy generator. Without one a seed is drawn, and the summary prints it.
     n_jobs
@@ -73,22 +83,39 @@ def qlearn(
     n_inner
         How many resamples of each resample a double bootstrap takes.
     """
-    settings = Settings(
-        estimator=estimator,
-        carry=carry,
-        interval=interval,
-        n_boot=n_boot,
-        level=level,
-        maximize=maximize,
-        weights=weights,
-        cluster=cluster,
-        seed=seed_from(rng),
-        n_jobs=n_jobs,
-        multiplier=multiplier,
-        pretest_level=pretest_level,
-        xi=xi,
-        n_inner=n_inner,
-    )
-    table = Table(data).snapshot()
-    trial = prepare(stages, table, maximize=maximize, weights=weights, cluster=cluster)
+    return _fit("qlearn", **locals())
+
+
+def dwols(stages: Stages, data: Any, **options: Any) -> Fit:
+    """Dynamic weighted least squares, for treatments that were not randomised.
+
+    Every stage needs a `propensity`. Its tailoring coefficients are consistent if either that or
+    its main effects are modelled correctly. The options and the result are `qlearn`'s.
+    """
+    return _fit("dwols", **_with_defaults(stages, data, options))
+
+
+def gest(stages: Stages, data: Any, **options: Any) -> Fit:
+    """G-estimation, for treatments that were not randomised. See `dwols`."""
+    return _fit("gest", **_with_defaults(stages, data, options))
+
+
+METHODS: dict[str, Callable[..., Fit]] = {"qlearn": qlearn, "dwols": dwols, "gest": gest}
+OPTIONS = {name: p.default for name, p in list(inspect.signature(qlearn).parameters.items())[2:]}
+
+
+def _with_defaults(stages: Stages, data: Any, options: Mapping[str, Any]) -> dict[str, Any]:
+    for name in options:
+        require_choice("option", name, OPTIONS)
+    carry = options.get("carry") or "observed"
+    return {**OPTIONS, **options, "carry": carry, "stages": stages, "data": data}
+
+
+def _fit(method: str, stages: Stages, data: Any, rng: Any, **options: Any) -> Fit:
+    settings = Settings(seed_from(rng), method, **options)
+    trial = prepare_with_retention(stages, Table(data).snapshot(), settings)
+    check_fitters(trial, settings)
+    if method != "qlearn":
+        trial = with_propensities(trial, f"{method}()", settings.seed, every_option=True)
+        trial = replace(trial, problem=replace(trial.problem, balance=method))
     return Fit(analyse(trial, settings))

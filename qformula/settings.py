@@ -1,5 +1,6 @@
 """The settings of one analysis, checked once."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -17,25 +18,32 @@ INTERVALS = ("auto", "hybrid", "percentile", "m-out-of-n", "adaptive", "double-b
 class Settings:
     """`qlearn`'s options, with the seed that was used."""
 
-    estimator: str
-    carry: str | None
-    interval: str | None
-    n_boot: int
-    level: float
-    maximize: bool
-    weights: str | None
-    cluster: str | None
     seed: int
-    n_jobs: int | None
-    multiplier: float
-    pretest_level: float
-    xi: float | str
-    n_inner: int
+    method: str = "qlearn"
+    estimator: str = "hard-max"
+    carry: str | None = None
+    interval: str | None = None
+    n_boot: int = 0
+    level: float = 0.95
+    maximize: bool = True
+    weights: str | None = None
+    cluster: str | None = None
+    retention: str | Mapping[int, str] | None = None
+    n_jobs: int | None = None
+    multiplier: float = 3
+    pretest_level: float = 0.08
+    xi: float | str = 0.1
+    n_inner: int = 0
 
     def __post_init__(self) -> None:
         require_choice("estimator", self.estimator, ESTIMATORS)
         if self.carry is not None:
             require_choice("carry", self.carry, ("fitted", "observed"))
+        if self.method != "qlearn" and self.carry != "observed":
+            raise QFormulaError(
+                f"{self.method}() must carry back observed outcomes, since it does not trust the main"
+                " effects of its own fitted Q. Leave carry= out."
+            )
         require_between("level", self.level, 0, 1, example=0.95)
         require_between("pretest_level", self.pretest_level, 0, 1, example=0.08)
         if self.multiplier != 0:
@@ -55,6 +63,11 @@ class Settings:
             if "double-bootstrap" in (self.interval, self.xi):
                 most = limits.INNER_RESAMPLES // self.n_boot
                 require_count("n_inner", self.n_inner, fewest, most)
+
+    @property
+    def sign(self) -> int:
+        """The engine always maximises, so rewards to be minimised change sign."""
+        return 1 if self.maximize else -1
 
     @property
     def rule(self) -> CarryRule:

@@ -7,9 +7,9 @@ from numpy.testing import assert_allclose
 from oracle import Decision, q_learning
 
 import qformula as qf
+from qformula.engine.batch import Batch
 from qformula.engine.carry import ESTIMATORS
 from qformula.engine.induction import Induction
-from qformula.engine.least_squares import Batch
 from qformula.engine.resampling import draw_counts
 
 
@@ -109,7 +109,7 @@ def test_tiles_of_rows_change_nothing(monkeypatch, cluster):
     options = {"estimator": "soft-threshold", "carry": "observed", "interval": "hybrid", "rng": 1}
     tables = []
     for cells in (1, 2**30):
-        monkeypatch.setattr("qformula.engine.least_squares._TILE_CELLS", cells)
+        monkeypatch.setattr("qformula.engine.batch._TILE_CELLS", cells)
         tables.append(qf.qlearn(stages, data, n_boot=50, cluster=cluster, **options).tidy())
     pd.testing.assert_frame_equal(*tables, atol=1e-10)
 
@@ -130,7 +130,7 @@ def test_a_lost_cell_is_refitted_on_one_of_its_people_and_changes_nothing_else()
     counts[:, [0, 2]] = 0  # both people in the cell (rare, 0)
     fits = Induction(Batch(record.trial.problem, counts, rng), record.point.rule).fit()
     means = fits.solutions[0, 0].coefficients @ record.branches[0].rule.model.coefficient_map.T
-    assert fits.restored(0).all()
+    assert fits.mishaps(0)[:, 0].all()
     assert_allclose(np.unique(means[:, 0].round(9)), np.sort(data["Y"][[0, 2]]), atol=1e-8)
     others = data.groupby(["A", "g"])["Y"].mean().to_numpy()[1:]
     assert_allclose(means[:, 1:], np.tile(others, (200, 1)))

@@ -198,7 +198,7 @@ def test_a_cell_of_one_is_not_known_without_error(interval):
 @pytest.mark.parametrize("interval", ["auto", "hybrid"])
 def test_copies_of_a_person_in_one_cluster_add_nothing(interval):
     copies = pd.concat([DATA.assign(id=np.arange(300))] * 3)
-    once = qf.qlearn(DESIGN.stages, DATA, interval=interval, rng=1).tidy()
+    once = qf.qlearn(DESIGN.stages, copies[:300], cluster="id", interval=interval, rng=1).tidy()
     thrice = qf.qlearn(DESIGN.stages, copies, cluster="id", interval=interval, rng=1).tidy()
     pd.testing.assert_frame_equal(once, thrice, atol=1e-6)
 
@@ -228,6 +228,15 @@ def test_the_default_holds_its_estimate_and_the_same_truth_for_every_estimator(e
     assert_allclose(table["conf_low"], qf.qlearn(DESIGN.stages, DATA).tidy()["conf_low"])
 
 
+def test_the_end_that_faces_a_noisy_option_is_longer():
+    """The best of two means, one ten times as noisy, could be as high as the noisy one could."""
+    noise = stats.norm.ppf((np.arange(100) + 0.5) / 100)
+    data = pd.DataFrame({"A1": np.repeat([0, 1], 200), "A2": np.repeat([0, 1, 0, 1], 100)})
+    data["Y"] = np.concatenate([0.1 * noise, 0.1 * noise - 5, 0.1 * noise, noise - 0.1])
+    fit = qf.qlearn([qf.Stage("~ A1", "A1"), qf.Stage("Y ~ A1 * A2", "A2")], data)
+    assert fit.tidy(1)["conf_high"][1] > -0.1 + 1.96 * 0.1
+
+
 def test_the_default_covers_where_the_papers_interval_fails():
     def coverage(**options):
         found = simulate.study(
@@ -237,3 +246,39 @@ def test_the_default_covers_where_the_papers_interval_fails():
 
     assert coverage(interval="hybrid", n_boot=200) < 0.89
     assert coverage() > 0.92  # 94.5%, less two Monte Carlo errors
+
+
+@pytest.mark.parametrize("interval", ["auto", "hybrid"])
+@pytest.mark.parametrize("weight", [0.1, 10])
+def test_a_weight_does_not_make_a_cell_of_one_more_certain(interval, weight):
+    data = DATA.assign(g=["rare"] + ["usual"] * 299, w=[weight] + [1] * 299)
+    fit = qf.qlearn(qf.Stage("Y ~ 0 + g + A2", "A2"), data, weights="w", interval=interval, rng=1)
+    assert fit.tidy()["std_error"][0] == pytest.approx(data["Y"].std(), rel=0.1)
+
+
+def test_an_arm_with_no_events_is_not_decisive_beside_a_covariate():
+    rng = np.random.default_rng(4)
+    data = pd.DataFrame(
+        {"A": np.arange(200) < 20, "x": rng.normal(size=200), "Y": np.arange(200) >= 180}
+    )
+    effect = qf.qlearn(qf.Stage("Y ~ x + A", "A"), data).tidy().iloc[2]
+    assert effect["std_error"] == pytest.approx(np.sqrt(0.09 / 20 + 0.09 / 180), rel=0.1)
+    assert effect["p_value"] > 0.1  # Fisher's exact test gives 0.23
+
+
+def test_a_bootstrap_of_few_clusters_is_as_wide_as_a_t_test_of_their_means():
+    design = simulate.Scenario(
+        {
+            "U": simulate.Normal(per_cluster=True),
+            "A": simulate.Choice([0, 1], per_cluster=True),
+            "Y": simulate.Normal("U"),
+        },
+        [qf.Stage("Y ~ A", "A")],
+        clusters=12,
+    )
+    data = design.generate(1200, rng=1).groupby("cluster").head(30)
+    fit = qf.qlearn(design.stages, data, cluster="cluster", interval="hybrid", n_boot=4000, rng=1)
+    means = data.groupby("cluster").mean()
+    expected = stats.ttest_ind(*(means["Y"][means["A"] == a] for a in (1, 0))).confidence_interval()
+    row = fit.tidy().iloc[1]
+    assert row["conf_high"] - row["conf_low"] == pytest.approx(np.ptp(expected), rel=0.1)

@@ -24,6 +24,7 @@ def data():
     frame["A1"], frame["R"] = rng.choice([-1, 1], n), rng.choice([0, 0, 1], n)
     frame["A2"] = rng.choice(["a", "b", "c"], n)
     frame["Y"] = rng.normal(size=n) + frame["x"] * frame["A1"] + (frame["A2"] == "b") * frame["z"]
+    frame["old"] = frame["x"] > 0
     frame.loc[:19, "z"] = frame.loc[15:40, "Y"] = np.nan
     return frame
 
@@ -148,12 +149,13 @@ def test_the_fit_and_the_callers_frame_do_not_touch_each_other(data):
     mine = data.copy()
     fit = qf.qlearn(STAGES, mine, rng=1)
     pd.testing.assert_frame_equal(mine, data)
-    before = str(fit), fit.effects(1, by="R")
+    before = str(fit), fit.effects(1, by="old")
     mine.loc[:, ["x", "R", "Y"]] = 0
+    mine.loc[:, "old"] = False
     table = fit.tidy()
     table["estimate"] = 0
     assert str(fit) == before[0]
-    pd.testing.assert_frame_equal(fit.effects(1, by="R"), before[1])
+    pd.testing.assert_frame_equal(fit.effects(1, by="old"), before[1])
     assert str(pickle.loads(pickle.dumps(fit))) == before[0]
     with pytest.raises(AttributeError):
         fit.settings = None

@@ -102,9 +102,18 @@ def test_table_one():
         ({"Y": Normal("A"), "A": Binary()}, "Variable 'Y': The data have no column 'A'"),
         ({"x": Normal(), "A": Binary("x"), "Y": Normal()}, "Variable 'A': The probabilities"),
         ({"A": Binary(), "Y": Normal(per_cluster=True)}, "give clusters="),
+        ({"A": Binary(), "x": Normal(), "Y": Computed("x > median(x)")}, "no fixed truth"),
         ({"A": Binary(), "Y": Computed("A +")}, "Cannot read"),
     ],
 )
 def test_a_faulty_trial_is_refused(variables, message):
     with pytest.raises(qf.QFormulaError, match=message):
         Scenario(variables, [qf.Stage("Y ~ A", "A")]).generate()
+
+
+def test_weights_stay_right_when_a_rare_group_is_sure_to_be_recruited():
+    variables = {"g": Binary(0.02), "A": Binary(), "Y": Normal()}
+    design = Scenario(variables, [qf.Stage("Y ~ A", "A")], sampling="ifelse(g == 1, 100, 1)")
+    data = design.generate(5000, rng=1)
+    assert len(data) == pytest.approx(5000, rel=0.05)
+    assert np.average(data["g"], weights=data["weight"]) == pytest.approx(0.02, rel=0.1)

@@ -1,6 +1,8 @@
 """Point estimates against the R packages."""
 
 import json
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -11,16 +13,12 @@ from numpy.testing import assert_allclose
 import qformula as qf
 
 REFERENCE = Path(__file__).parent / "reference"
-CASES = json.loads((REFERENCE / "cases.json").read_text())["cases"]
-LINEAR = [
-    name
-    for name, case in CASES.items()
-    if case["function"] == "qlearn" and not any("family" in stage for stage in case["stages"])
-]
+ANSWERS = json.loads((REFERENCE / "cases.json").read_text())
+CASES = ANSWERS["cases"]
 
 
 def stages_of(case):
-    keys = ("formula", "treatment", "eligible", "options")
+    keys = ("formula", "treatment", "eligible", "options", "propensity", "family")
     return [
         [qf.Stage(**{key: spec[key] for key in keys if key in spec}) for spec in branches]
         for _, branches in groupby(case["stages"], key=lambda spec: spec["stage"])
@@ -28,7 +26,8 @@ def stages_of(case):
 
 
 def check(case, data):
-    fit = qf.qlearn(stages_of(case), data, carry="fitted", interval=None)
+    carry = "fitted" if case["function"] == "qlearn" else None
+    fit = getattr(qf, case["function"])(stages_of(case), data, carry=carry, interval=None)
     tidy, glance = fit.tidy(), fit.glance()
     for i, spec in enumerate(case["stages"]):
         expected, rows = spec["expected"], tidy[tidy["stage"] == spec["stage"]]
@@ -46,7 +45,7 @@ def check(case, data):
         assert_allclose(fit.predict(data, stage=1).max(axis=1).mean(), case["mean_max_q1"])
 
 
-@pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.parametrize("name", CASES)
 def test_simulated_cases(name):
     check(CASES[name], qf.read_data(REFERENCE / CASES[name]["data"]))
 
@@ -147,3 +146,64 @@ def test_autism_first_treatment_is_constant_at_stage_two(public_data):
     second = fit.tidy(2).set_index("term")["estimate"]
     assert list(second.index[second.isna()]) == ["A1", "O11:A1"]
     assert "Aliased, so dropped (NA): A1, O11:A1" in str(fit.summary())
+
+
+@pytest.mark.parametrize("case", ANSWERS["values"].values(), ids=ANSWERS["values"])
+def test_values_match_polle(case):
+    data = pd.read_csv(REFERENCE / case["csv"])
+    stages = [
+        replace(s, propensity="~ 1") for (s,) in stages_of(CASES[case["q_formulas_from_case"]])
+    ]
+    learned = isinstance(case["regime"], str)
+    regime = qf.qlearn(stages, data, carry="fitted", interval=None) if learned else case["regime"]
+
+    def value(estimator, **options):
+        with pytest.warns(UserWarning, match="flattered") if learned else nullcontext():
+            return qf.regime_value(
+                stages, data, regime, estimator=estimator, carry="fitted", **options
+            )
+
+    for ours, theirs in (("ipw", "ipw"), ("doubly-robust", "dr")):
+        found = value(ours, interval="plug-in")
+        assert_allclose(
+            found.loc[0, ["estimate", "std_error"]].astype(float), list(case[theirs].values())
+        )
+        assert f"{case['n_following_regime']} people, with weights" in " ".join(str(found).split())
+    assert_allclose(value("regression")["estimate"], case["or"]["estimate"])
+    assert_allclose(value("normalized-ipw")["estimate"], case["hajek_ipw_base_R"])
+
+
+def test_adhd_embedded_regimes(public_data):
+    published = json.loads((public_data / "cases.json").read_text())["embedded_regimes"]
+    stages = [
+        qf.Stage("~ A1", "A1", propensity="equal"),
+        qf.Stage("Y ~ A1 * A2", "A2", eligible="R == 0", propensity="equal"),
+    ]
+    found = qf.embedded_regimes(stages, qf.read_data(public_data / published["file"]))
+    assert len(found) == 4
+    for regime in published["regimes"]:
+        row = found.set_index(["A1", "A2"]).loc[regime["A1"], regime["A2"]]
+        assert_allclose([row["estimate"], row["std_error"]], [regime["mean"], regime["se"]])
+
+
+def test_autism_embeds_three_regimes(public_data):
+    stages = [
+        qf.Stage("~ A1", "A1", propensity="equal"),
+        qf.Stage("Y ~ A2", "A2", eligible="A1 == 1 & R == 0", propensity="equal"),
+    ]
+    found = qf.embedded_regimes(stages, qf.read_data(public_data / "autism-simulated-dataset.csv"))
+    assert list(found["regime"]) == ["A1 = -1", "A1 = 1, A2 = -1", "A1 = 1, A2 = 1"]
+
+
+def test_heartsteps_proximal_effect(public_data):
+    log = pd.read_csv(public_data / "HS1_cleaned.csv.gz")
+    stage = qf.Stage(
+        "jbsteps30.log ~ jbsteps30pre.log + send",
+        "send",
+        eligible="avail",
+        propensity={True: 0.6, False: 0.4},
+    )
+    effect = qf.main_effects(stage, log, cluster="user")
+    assert effect["estimate"][0] == pytest.approx(0.13, abs=0.005)
+    assert effect["n"][0] == log["avail"].sum()
+    assert qf.main_effects(replace(stage, eligible=None), log, cluster="user")["estimate"][0] < 0

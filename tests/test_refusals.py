@@ -27,6 +27,14 @@ def second(formula=SECOND.formula, **keys):
 MODELS = [
     ([Stage("Y ~ x * A1", "A1"), SECOND], r"Stage 1: The outcome 'Y'.*stage 2.*twice"),
     ([Stage("I(2 * Y) ~ x * A1", "A1"), SECOND], "count twice"),
+    ([Stage("I(Y - Y0) ~ x * A1", "A1"), SECOND], "count twice"),
+    (
+        [
+            Stage("Y1 ~ x * A1", "A1"),
+            Stage("ifelse(R == 1, Y1, Y) ~ A1 + A2", "A2", eligible="R == 0"),
+        ],
+        "'Y1'.*count twice",
+    ),
     ([Stage("~ x * A1 + A2", "A1"), SECOND], r"Stage 1: .*'A2', the treatment of stage 2"),
     ([SECOND, Stage("Y1 ~ x * A1", "A1")], r"Stage 1: .*'A1'.*time order"),
     ([Stage("~ Y + x * A1", "A1"), SECOND], r"Stage 1: .*'Y'.*left side of stage 2"),

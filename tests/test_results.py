@@ -1,5 +1,7 @@
 """recommend, contrast, effects, test_tailoring, compare and the summary."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -184,3 +186,36 @@ def test_compare_interleaves_the_fits():
     assert_allclose(table["estimate"][1::2], soft.tidy(1)["estimate"])
     low, high = table.loc[1, ["conf_low", "conf_high"]]
     assert f"({low:.4f}, {high:.4f})" in str(qf.compare(FIT, soft, stage=1))
+
+
+@pytest.mark.parametrize("pair", [("g * arm", "g + g:arm"), ("x * arm", "arm + x:arm")])
+def test_a_joint_test_does_not_depend_on_how_the_model_is_written(arms, pair):
+    data = arms.assign(x=np.random.default_rng(1).normal(size=200))
+    data["Y"] += 3 * data["x"]
+    first, second = (
+        qf.qlearn(qf.Stage(f"Y ~ {terms}", "arm"), data).test_tailoring() for terms in pair
+    )
+    assert first["df"][0] == second["df"][0] == 3
+    assert first["p_value"][0] == pytest.approx(second["p_value"][0], rel=1e-6)
+    assert first["p_value"][0] > 0.05
+
+
+def test_a_subgroup_that_the_model_pools_is_flagged(arms):
+    assumes = qf.qlearn(qf.Stage("Y ~ arm", "arm"), arms).effects(by="g")["assumes"]
+    assert set(assumes) == {"no later stage; g in no tailoring term"}
+
+
+def test_the_rule_in_words_keeps_enough_digits_far_from_zero():
+    data = pd.DataFrame({"x": np.array([0, 1, 2] * 4) + 20_200_115, "A": [0, 1] * 6})
+    data["Y"] = data["A"] * (2 * (data["x"] - 20_200_115) - 1) + np.repeat([-0.1, 0.1], 6)
+    words = re.search(r"if (\S+) \+ (\S+) x > 0", str(qf.qlearn(qf.Stage("Y ~ x * A", "A"), data)))
+    assert -float(words[1]) / float(words[2]) == pytest.approx(20_200_115.5, abs=0.01)
+
+
+def test_a_blank_treatment_does_not_make_new_patients_ineligible():
+    data = DATA.assign(A2=DATA["A2"].where(DATA["O2"] == 1))
+    stages = [DESIGN.stages[0], qf.Stage("Y ~ O1 * A1 + A2", "A2", eligible="!is.na(A2)")]
+    assert (
+        list(qf.qlearn(stages, data).recommend(data[:3].assign(A2=np.nan), stage=2)["A2"])
+        == [1] * 3
+    )

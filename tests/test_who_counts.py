@@ -152,3 +152,15 @@ def test_an_offset_counts_in_the_q_values_and_the_choice():
     pd.testing.assert_frame_equal(fit.predict(data, 2), plain.predict(data, 2))
     pd.testing.assert_frame_equal(fit.recommend(data, 2), plain.recommend(data, 2))
     pd.testing.assert_frame_equal(fit.effects(2, by="O2"), plain.effects(2, by="O2"))
+
+
+def test_a_prediction_is_not_extrapolated_from_a_few_donors():
+    data = pd.DataFrame({"x": np.r_[0, 0.1, 0, 0.1, 50, np.arange(20.0)], "R": [1] * 5 + [0] * 20})
+    data["A1"], data["A2"] = [0, 0, 1, 1, 1] + [0, 1] * 10, [nan] * 5 + [0, 0, 1, 1] * 5
+    data["Y"] = np.r_[0, 1, 2, 4, nan, np.sin(np.arange(20))]
+    stages = [qf.Stage("~ x * A1", "A1"), qf.Stage("Y ~ A2", "A2", eligible="R == 0")]
+    found, expected = (
+        qf.qlearn(stages, d, carry="fitted", interval=None).tidy()
+        for d in (data, data.fillna({"Y": 3}))
+    )
+    pd.testing.assert_frame_equal(found, expected)

@@ -6,7 +6,7 @@ is the mean Q-value plus the mean regret. Unshrunk, that is the maximum; with tw
 rule of Chakraborty, Strecher and Murphy; and it never depends on the options' order or coding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import combinations
@@ -14,9 +14,9 @@ from itertools import combinations
 import numpy as np
 from scipy import special
 
-from qformula.arrays import Floats
-from qformula.engine.least_squares import quadratic_forms
-from qformula.engine.problem import Decision
+from qformula.arrays import Floats, Ints
+from qformula.engine.problem import Decision, Key
+from qformula.engine.products import quadratic_forms
 
 # From a gap and its variance to the shrunken gap, which keeps the sign.
 Shrinkage = Callable[[Floats, Floats], Floats]
@@ -29,6 +29,7 @@ _TINY = np.finfo(float).tiny
 class CarryRule:
     shrinkage: Shrinkage | None = None  # None carries back the maximum
     observed: bool = False  # whether each person's own residual is added
+    regime: Mapping[Key, Ints] | None = None  # (B or 1, n) slots, to carry back instead of the best
 
 
 def shrinkage(estimator: str, multiplier: float, pretest_level: float) -> Shrinkage | None:
@@ -86,6 +87,19 @@ def gaps(decision: Decision, coefficients: Floats, rows: slice) -> list[Floats]:
     return found
 
 
+def _first_slot(decision: Decision, coefficients: Floats, rows: slice) -> Floats:
+    value = coefficients @ decision.base[rows].T
+    if decision.offsets is not None:
+        value += decision.offsets[0, rows]
+    return value
+
+
+def predictors(decision: Decision, coefficients: Floats, rows: slice) -> Floats:
+    """(k, B, t): each slot's linear predictor."""
+    first = _first_slot(decision, coefficients, rows)
+    return np.stack([first, *(first + gap for gap in gaps(decision, coefficients, rows))])
+
+
 def carried_value(
     decision: Decision,
     coefficients: Floats,
@@ -93,10 +107,8 @@ def carried_value(
     shrink: Shrinkage | None,
     rows: slice,
 ) -> Floats:
-    """The (B, t) fitted values to carry back, from (B, p) coefficients."""
-    value = coefficients @ decision.base[rows].T
-    if decision.offsets is not None:
-        value += decision.offsets[0, rows]
+    """The (B, t) linear predictors to carry back, from (B, p) coefficients."""
+    value = _first_slot(decision, coefficients, rows)
     above_first = gaps(decision, coefficients, rows)
     if shrink is None:
         value += _positive_part(reduce(np.maximum, above_first))

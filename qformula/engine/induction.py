@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from qformula.arrays import Floats, Mask
-from qformula.engine.carry import CarryRule, carried_value
-from qformula.engine.least_squares import Batch, Solution, sandwich, solve
-from qformula.engine.problem import Key, Problem
+from qformula.engine import balancing
+from qformula.engine.batch import Batch, Equation, Solution, mean
+from qformula.engine.carry import CarryRule, carried_value, predictors
+from qformula.engine.learners import Learned, fit_learner
+from qformula.engine.least_squares import sandwich, solve
+from qformula.engine.logistic import fit_binomial, fit_classes, probabilities
+from qformula.engine.problem import Key
 
 
 @dataclass
@@ -19,26 +23,73 @@ class Induction:
     """A batch's fits, filled in from the last stage backwards.
 
     What people carry back is recomputed for each tile of rows, never stored, so that memory does
-    not grow with resamples times people. `noise` holds (B, p) errors to add to some regressions'
-    coefficients before they are carried back.
+    not grow with resamples times people. `noise` holds errors to add to some fits' coefficients
+    before anything uses them.
     """
 
     batch: Batch
     rule: CarryRule
     noise: Mapping[Key, Floats] = field(default_factory=dict)
     solutions: dict[Key, Solution] = field(default_factory=dict)
+    learned: dict[Key, Learned] = field(default_factory=dict)
     _covariances: dict[Key, Floats] = field(default_factory=dict)
 
     def fit(self, earliest: int = 0) -> Induction:
-        """Fit the stages from the last back to `earliest`."""
-        problem = self.batch.problem
+        """Fit the models for treatment and retention, then the stages back to `earliest`."""
+        problem, unweighted = self.batch.problem, self.batch
+        for key, classes in problem.nuisances.items():
+            self._keep(key, fit_classes(unweighted, classes))
+        if problem.retention:
+            self.batch = unweighted.weighted(self.staying_weights)
         for key in sorted(problem.regressions, key=lambda key: (-key[0], key[1])):
             if key[0] > earliest or (key[0] == earliest and key in problem.decisions):
-                solution = solve(self.batch, problem.regressions[key], partial(self.target, key))
-                if key in self.noise:
-                    solution.coefficients[:] += self.noise[key]
-                self.solutions[key] = solution
+                self._fit(key)
         return self
+
+    def under(self, rule: CarryRule) -> Induction:
+        """The same resamples, fitted with another rule."""
+        return Induction(replace(self.batch, factors=()), rule).fit()
+
+    def _fit(self, key: Key) -> None:
+        problem = self.batch.problem
+        equation = Equation(self.batch, problem.regressions[key], partial(self.target, key))
+        decision = problem.decisions.get(key)
+        if decision is not None and decision.flexible is not None:
+            self.learned[key] = fit_learner(self.batch, decision, equation.target)
+            return
+        if decision is not None and problem.balance is not None:
+            propensity = partial(self.propensity, key)
+            if problem.balance == "dwols":
+                weights = partial(balancing.overlap_weights, decision, propensity)
+                equation = replace(equation, batch=self.batch.weighted(weights))
+            else:
+                equation = replace(
+                    equation, instrument=partial(balancing.instrument, decision, propensity)
+                )
+        self._keep(key, (solve if equation.regression.floor is None else fit_binomial)(equation))
+
+    def _keep(self, key: Key, solution: Solution) -> None:
+        if key in self.noise:
+            solution.coefficients[:] += self.noise[key]
+        self.solutions[key] = solution
+
+    def _chances(self, key: Key, rows: slice) -> Floats:
+        classes = self.batch.problem.nuisances[key]
+        basis, allowed = classes.regression.basis[rows], classes.allowed[:, rows]
+        return probabilities(self.solutions[key].coefficients, basis, allowed)
+
+    def propensity(self, key: Key, rows: slice) -> Floats:
+        """(options, B or 1, t): the chance of each option at a branch."""
+        source = self.batch.problem.propensities[key]
+        return self._chances(source, rows) if isinstance(source, tuple) else source[:, None, rows]
+
+    def staying_weights(self, rows: slice) -> Floats:
+        """(B, t): one over the chance of staying, for those who stayed; zero for the rest."""
+        problem, weights = self.batch.problem, np.ones((1, 1))
+        for key in problem.retention:
+            stayed = problem.nuisances[key].outcome[rows] == 1
+            weights = weights * stayed / np.where(stayed, self._chances(key, rows)[1], 1)
+        return weights
 
     def target(self, key: Key, rows: slice) -> Floats:
         """A branch regresses on its reward plus what the next stage carries back; an imputation,
@@ -48,30 +99,31 @@ class Induction:
             return self._known(key[0], rows)
         return self._plus_later(key[0], decision.response, rows)
 
-    def residuals(self, key: Key) -> Floats:
-        """(n,) for a batch of one; zero outside the regression."""
-        regression = self.batch.problem.regressions[key]
-        fitted = regression.basis @ self.solutions[key].coefficients[0]
-        return (self.target(key, slice(None))[0] - fitted) * regression.members
+    def q_values(self, key: Key, rows: slice) -> Floats:
+        """(k, B, t) by slot; zero for people who have none."""
+        if key in self.learned:
+            return self.learned[key].q_values[:, :, rows]
+        decision = self.batch.problem.decisions[key]
+        values = predictors(decision, self.solutions[key].coefficients, rows)
+        return mean(decision.regression, values) * (decision.shares[0, rows] > 0)
 
     def covariance(self, key: Key) -> Floats:
         """(B, q, q) for a branch's tailoring coefficients, taking its target as given."""
         if key not in self._covariances:
-            decision, target = self.batch.problem.decisions[key], partial(self.target, key)
-            self._covariances[key] = sandwich(
-                self.batch, decision.regression, target, self.solutions[key], decision.n_tailoring
-            )
+            q = self.batch.problem.decisions[key].n_tailoring
+            self._covariances[key] = sandwich(self.solutions[key], q)
         return self._covariances[key]
 
-    def restored(self, s: int) -> Mask:
-        """(B,): which resamples lost a cell in a regression that stage `s` depends on."""
-        decisions = self.batch.problem.decisions
+    def mishaps(self, s: int) -> Mask:
+        """(B, 2): which resamples lost a cell, and which were separated, in a fit that stage `s`
+        depends on."""
+        imputations = self.batch.problem.imputations
         flags = [
-            solution.restored
+            (solution.restored, solution.separated)
             for key, solution in self.solutions.items()
-            if key[0] > s or (key[0] == s and key in decisions)
+            if key[0] < 0 or key[0] > s or (key[0] == s and key not in imputations)
         ]
-        return np.asarray(np.any(flags, axis=0))
+        return np.asarray(np.any(flags, axis=0)).T
 
     def _plus_later(self, s: int, reward: Floats, rows: slice) -> Floats:
         """A reward, plus what the stage after `s` carries back."""
@@ -87,22 +139,38 @@ class Induction:
 
     def _known(self, s: int, rows: slice) -> Floats:
         """(B, t): what stage `s` carries back for everyone who needs no imputation."""
-        stage, shrink = self.batch.problem.stages[s], self.rule.shrinkage
-        parts = []
+        stage, parts = self.batch.problem.stages[s], []
         for b, decision in enumerate(stage.decisions):
-            coefficients = self.solutions[s, b].coefficients
-            covariance = self.covariance((s, b)) if shrink else None
-            parts.append(carried_value(decision, coefficients, covariance, shrink, rows))
+            parts.append(self._chosen((s, b), rows))
             if self.rule.observed:  # the residual, but for the later stages' part, added below
-                parts[-1] -= coefficients @ decision.regression.basis[rows].T
-                parts[-1] += decision.response[rows]
+                parts[-1] += decision.response[rows] - self._fitted((s, b), rows)
         value = sum(parts[1:], parts[0])
         own = stage.own_target(self.rule.observed, rows)
         if own is not None:
             value += self._plus_later(s, stage.passed_reward, rows) * own
         return value
 
+    def _chosen(self, key: Key, rows: slice) -> Floats:
+        """(B, t): a branch's fitted Q-values, reduced to one by the rule."""
+        if self.rule.regime is not None:
+            slot = self.rule.regime[key][None, :, rows]
+            return np.asarray(np.take_along_axis(self.q_values(key, rows), slot, axis=0)[0])
+        if key in self.learned:
+            return np.asarray(self.q_values(key, rows).max(axis=0))
+        decision, shrink = self.batch.problem.decisions[key], self.rule.shrinkage
+        covariance = self.covariance(key) if shrink else None
+        value = carried_value(decision, self.solutions[key].coefficients, covariance, shrink, rows)
+        if decision.regression.floor is None:
+            return value
+        return mean(decision.regression, value) * (decision.shares[0, rows] > 0)
 
-def full_sample(problem: Problem) -> Batch:
-    """Everyone counted once."""
-    return Batch(problem, np.ones((1, problem.n_units), dtype=np.uint8))
+    def _fitted(self, key: Key, rows: slice) -> Floats:
+        """(B, t): the regression's fitted values; zero outside it."""
+        decision = self.batch.problem.decisions[key]
+        regression = decision.regression
+        if key in self.learned:
+            slot = decision.received[None, None, rows]
+            fitted = np.take_along_axis(self.q_values(key, rows), slot, axis=0)[0]
+        else:
+            fitted = mean(regression, self.solutions[key].coefficients @ regression.basis[rows].T)
+        return np.asarray(fitted * regression.members[rows])

@@ -4,8 +4,10 @@ Every array runs over all n people and is zero for those whom it does not concer
 rows therefore serves every stage, and the groups' contributions simply add up.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,29 @@ class Regression:
 
     members: Mask  # (n,)
     basis: Floats  # (n, p)
+    floor: float | None = None  # with a logit link, the least target: 0, or -1 when minimising
+
+
+@dataclass(frozen=True)
+class Classes:
+    """A logistic model for a treatment, or for staying in the study.
+
+    Its basis is also filled in for people outside it whose chances are needed.
+    """
+
+    regression: Regression
+    outcome: Ints  # (n,) each person's class
+    allowed: Mask  # (c, n)
+
+
+@dataclass(frozen=True)
+class Flexible:
+    """A scikit-learn regressor in the place of a linear model."""
+
+    learner: Any
+    features: Floats  # (k, n, columns) by slot
+    sign: int
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +62,9 @@ class Decision:
     contrasts: Floats  # (k - 1, n, q) each other slot less the first, in the last q coordinates
     shares: Floats  # (k, n) 1 / (options available) in the slots that are in use
     offsets: Floats | None  # (k, n) under the first slot, then each other slot less the first
+    slots: Ints  # (k, n) the option in each slot
+    received: Ints  # (n,) the slot received, for those in the regression
+    flexible: Flexible | None = None
 
     @property
     def n_tailoring(self) -> int:
@@ -73,6 +101,11 @@ class Problem:
     n: int
     weights: Floats | None  # (n,) case weights
     clusters: Ints | None  # (n,) numbered from 0
+    nuisances: Mapping[Key, Classes] = field(default_factory=dict)  # their stage is -1
+    # For each branch: (options, n) known chances, or the key of the model that gives them.
+    propensities: Mapping[Key, Floats | Key] = field(default_factory=dict)
+    retention: tuple[Key, ...] = ()  # the models for staying in the study
+    balance: str | None = None  # "dwols" or "gest"
 
     @cached_property
     def decisions(self) -> dict[Key, Decision]:
@@ -100,8 +133,21 @@ class Problem:
         return self.n if self.clusters is None else int(self.clusters.max()) + 1
 
     @cached_property
+    def units(self) -> Ints:
+        """(n,) each person's unit."""
+        return np.arange(self.n) if self.clusters is None else self.clusters
+
+    @cached_property
     def width(self) -> int:
-        return max(regression.basis.shape[1] for regression in self.regressions.values())
+        """The most coefficients that any one fit has."""
+        own = (regression.basis.shape[1] for regression in self.regressions.values())
+        classes = self.nuisances.values()
+        return max([*own, *((len(c.allowed) - 1) * c.regression.basis.shape[1] for c in classes)])
+
+    @cached_property
+    def first_parametric(self) -> int:
+        """The first stage that no learner is at or after. Earlier ones have no intervals."""
+        return max((s + 1 for (s, _), d in self.decisions.items() if d.flexible), default=0)
 
     @cached_property
     def case_weights(self) -> Floats:

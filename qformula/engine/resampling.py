@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from qformula.arrays import Ints
-from qformula.engine.least_squares import Batch
+from qformula.engine.batch import Batch
 from qformula.engine.problem import Problem
 
 _Result = TypeVar("_Result")
@@ -74,3 +74,8 @@ def run_all(
     from joblib import Parallel, delayed  # slow to import, and most fits are quicker than that
 
     return list(Parallel(n_jobs=n_jobs)(delayed(task)(*args) for args in arguments))
+
+
+def folds(rng: np.random.Generator, units: int, count: int) -> Ints:
+    """(units,) a random split into `count` groups of nearly equal size."""
+    return rng.permutation(units) % count

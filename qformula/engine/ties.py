@@ -7,8 +7,8 @@ import numpy as np
 from qformula.arrays import Floats
 from qformula.engine.carry import gaps
 from qformula.engine.induction import Induction
-from qformula.engine.least_squares import quadratic_forms
 from qformula.engine.problem import Key
+from qformula.engine.products import quadratic_forms
 
 # The 0.999 quantile of chi-squared(1), as in Chakraborty, Laber and Zhao (2013).
 NEAR_TIE = 10.827566170662733

@@ -9,11 +9,12 @@ from typing import Any
 
 from qformula.errors import QFormulaError, located, require_choice
 from qformula.files.text import read_text
-from qformula.qlearning import qlearn
+from qformula.qlearning import METHODS, OPTIONS
 from qformula.trial.stage import Stage, place
 
-_STAGE_KEYS = [name for name in inspect.signature(Stage).parameters if name != "functions"]
-_OPTIONS = [name for name in inspect.signature(qlearn).parameters if name not in ("stages", "data")]
+_NEED_PYTHON = ("functions", "learner", "propensity_learner")
+_STAGE_KEYS = [name for name in inspect.signature(Stage).parameters if name not in _NEED_PYTHON]
+_OPTIONS = ["method", *OPTIONS]
 
 
 def read_model(path: str | PathLike[str]) -> tuple[list[list[Stage]], dict[str, Any]]:
@@ -39,6 +40,9 @@ def read_model(path: str | PathLike[str]) -> tuple[list[list[Stage]], dict[str, 
                         )
                     )
                 )
+        require_choice("method", options.get("method", "qlearn"), METHODS)
+    if isinstance(retention := options.get("retention"), dict):  # TOML's keys are always text
+        options["retention"] = {int(k) if k.isdecimal() else k: v for k, v in retention.items()}
     if options.get("interval") in ("none", False):  # TOML has no null
         options["interval"] = None
     return stages, options

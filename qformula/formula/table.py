@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,13 @@ class Table:
         series = self._series(name)
         found = np.asarray(series.array)[rows if self._rows is None else self._rows[rows]]
         return [cell.item() if isinstance(cell, np.generic) else cell for cell in found]
+
+    def frame(self, names: Sequence[str]) -> pd.DataFrame:
+        """A pandas copy of some columns, in the user's own coding."""
+        rows = slice(None) if self._rows is None else self._rows
+        return pd.DataFrame(
+            {name: self._series(name).array[rows] for name in names}, self.index, copy=True
+        )
 
     def identities(self, name: str) -> Ints:
         """Number a whole column's distinct cells. Long numeric ids would collide as floats."""

@@ -14,11 +14,18 @@ import numpy as np
 
 from qformula.arrays import Floats, Ints, distinct_rows, sum_by
 from qformula.engine.induction import Induction
-from qformula.engine.least_squares import quadratic_forms
 from qformula.engine.problem import Key, Problem
+from qformula.engine.products import quadratic_forms
 from qformula.engine.resampling import stream
 from qformula.errors import QFormulaError
-from qformula.intervals.bootstrap import Refitter, Resampled, coefficients, resample
+from qformula.intervals.bootstrap import (
+    Refitter,
+    Resampled,
+    coefficients,
+    counted,
+    resample,
+    widened,
+)
 from qformula.intervals.uncertainty import BranchInterval, covariance_root
 from qformula.settings import Settings
 
@@ -47,9 +54,9 @@ def adaptive(point: Induction, settings: Settings) -> dict[Key, BranchInterval]:
     blocks = resample(read, Refitter.of(point), point, settings, 0, problem.n_units)
     found = {}
     for key in problem.decisions:
-        draws, restored, *slack = map(np.concatenate, zip(*(b[key] for b in blocks), strict=True))
+        draws, mishaps, *slack = map(np.concatenate, zip(*(b[key] for b in blocks), strict=True))
         errors = Resampled(draws - point.solutions[key].coefficients, tuple(slack))
-        found[key] = BranchInterval(errors, problem.n_units, int(restored.sum()))
+        found[key] = counted(widened(errors, problem, settings.seed), problem.n_units, mishaps)
     return found
 
 
@@ -57,6 +64,8 @@ def _require_supported(problem: Problem, settings: Settings) -> None:
     faults = {
         f"there are {len(problem.stages)} stages": len(problem.stages) > 2,
         f"the estimator is {settings.estimator!r}": settings.estimator != "hard-max",
+        "the fit is not plain least squares": bool(problem.nuisances or problem.balance)
+        or any(d.flexible or d.regression.floor is not None for d in problem.decisions.values()),
         "stage 2 has more than two options": any(
             len(decision.shares) > 2 for key, decision in problem.decisions.items() if key[0]
         ),

@@ -7,21 +7,22 @@ its measured coverage; rerun ``benchmarks/coverage.py`` after changing a constan
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 from scipy import special
 
 from qformula.arrays import Floats
-from qformula.engine.carry import CarryRule
+from qformula.engine.batch import mean_slope
+from qformula.engine.carry import CarryRule, predictors
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
 from qformula.engine.resampling import stream
-from qformula.engine.scores import jackknife_scores, pooled_sd, silent_directions
-from qformula.intervals.bias_range import BiasRange, bias_range, directions
+from qformula.engine.scores import Linearised
+from qformula.intervals.bias_range import BiasRange, Exposure, bias_range, directions
 from qformula.intervals.comparisons import Comparisons
 from qformula.intervals.freedom import Freedom
-from qformula.intervals.sensitivity import sensitivity
+from qformula.intervals.lopsided import Lopsidedness
+from qformula.intervals.sensitivity import nuisance_scores, sensitivity
 from qformula.intervals.uncertainty import (
     BranchInterval,
     Inference,
@@ -41,10 +42,15 @@ class BiasAware(Uncertainty):
     covariance: Floats  # (p, p) of the hard-max estimate
     biases: tuple[BiasRange, ...]  # one for each later branch
     freedom: Freedom
+    lopsided: tuple[Lopsidedness, ...] = ()  # likewise
 
     @property
     def cells_per_contrast(self) -> int:
-        return max(*self.freedom.squares.shape, *(len(bias.vertices) for bias in self.biases))
+        sizes = (
+            *(len(bias.vertices) for bias in self.biases),
+            *(x.drag.size for x in self.lopsided),
+        )
+        return max(*self.freedom.squares.shape, *sizes)
 
     def _degrees(self, contrasts: Floats) -> Floats:
         return np.minimum(self.freedom(contrasts), _MOST_FREEDOM if self.biases else np.inf)
@@ -56,14 +62,20 @@ class BiasAware(Uncertainty):
         for bias in self.biases:
             correction, allowance = bias.along(contrasts)
             centre, slack = centre - correction, slack + allowance
-        scale, degrees = np.where(sd > 0, sd, 1), self._degrees(contrasts)
-        half = sd * _critical_value(slack / scale, degrees, 1 - level)
-        p_value = np.where(sd > 0, _tail(np.abs(centre) / scale, slack / scale, degrees), 0)
+        extra = sum(
+            (x.extra_variance(contrasts, sd) for x in self.lopsided), np.zeros((2, len(sd)))
+        )
+        ends, degrees = np.sqrt(np.maximum(sd**2 + extra, sd**2 / 2)), self._degrees(contrasts)
+        scale = np.where(ends > 0, ends, 1)
+        below, above = ends * _critical_value(slack / scale, degrees, 1 - level)
+        facing_zero = np.where(centre > 0, *scale)
+        tail = _tail(np.abs(centre) / facing_zero, slack / facing_zero, degrees)
+        p_value = np.where(sd > 0, tail, 0)
         # The interval is stretched, if need be, to hold the estimate printed beside it.
         return Inference(
             sd,
-            np.minimum(centre - half, estimates),
-            np.maximum(centre + half, estimates),
+            np.minimum(centre - below, estimates),
+            np.maximum(centre + above, estimates),
             np.where(np.sign(centre) * np.sign(estimates) > 0, p_value, 1),
         )
 
@@ -76,8 +88,7 @@ class BiasAware(Uncertainty):
         for bias in self.biases:
             correction, allowance = bias.jointly(scale @ contrasts)
             centre, slack = centre - correction, slack + allowance
-        axes = standardizer(contrasts @ self.freedom.total @ contrasts.T) @ contrasts
-        degrees = 1 / np.mean(1 / self.freedom(axes))
+        degrees = self.freedom.jointly(contrasts)
         denominator = max(1, degrees - d + 1)
         statistic = centre @ centre * denominator / (degrees * d)
         return float(1 - special.ncfdtr(d, denominator, slack**2, min(statistic, 1e6)))
@@ -105,57 +116,61 @@ def _critical_value(bias: Floats, degrees: Floats, alpha: float) -> Floats:
     return value
 
 
-@dataclass(frozen=True)
-class _Noise:
-    """One regression's own error, taking its target as given."""
-
-    scores: Floats  # (units, p)
-    pooled: Floats  # (p, p) covariance of the cells that are fitted exactly
-    alone: Floats  # (p, p) covariance of whatever else a single cluster determines
-    loadings: Floats  # (n, p) each person's part in the error, if all had equal noise
-
-
-def _noise(point: Induction, key: Key) -> _Noise:
-    problem = point.batch.problem
-    arguments = (problem, problem.regressions[key], point.residuals(key))
-    (scores, alone), sd = jackknife_scores(*arguments), pooled_sd(*arguments)
-    silent = silent_directions(*arguments)
-    loadings = problem.regressions[key].basis * (sd * problem.case_weights)[:, None]
-    if len(silent):
-        alone, loadings = (x - x @ silent.T @ silent for x in (alone, loadings))
-    return _Noise(scores, sd**2 * silent.T @ silent, sd**2 * alone.T @ alone, loadings)
+def t_interval(covariance: Floats, freedom: Freedom) -> BiasAware:
+    """The same interval, for estimates that no maximum has biased."""
+    return BiasAware(np.zeros(len(covariance)), covariance, (), freedom)
 
 
 def bias_aware(
     point: Induction, settings: Settings, terms: Mapping[Key, Floats]
 ) -> dict[Key, BranchInterval]:
-    """`terms` holds each branch's contrasts for the coefficients that will be printed."""
+    """`terms` holds the contrasts for the printed coefficients, of each branch that needs them."""
     problem, rule = point.batch.problem, CarryRule(observed=point.rule.observed)
-    hard = point if point.rule.shrinkage is None else Induction(point.batch, rule).fit()
-    rng = stream(settings.seed, 0)
-    noise = {key: _noise(hard, key) for key in problem.regressions}
-    later: dict[Key, Comparisons] = {}
+    hard = point if point.rule.shrinkage is None else point.under(rule)
+    rng, earliest = stream(settings.seed, 0), min(terms)[0]
+    keys = [key for key in problem.regressions if key[0] >= earliest and key in hard.solutions]
+    fits = {key: Linearised.of(hard.solutions[key]) for key in keys}
+    jackknives = {key: fit.jackknife(problem.clusters) for key, fit in fits.items()}
+    from_nuisances = nuisance_scores(hard, earliest)
+    later: dict[Key, tuple[Comparisons, Floats, Floats]] = {}
     expected: dict[Key, Floats] = {}
     found = {}
-    for key, decision in reversed(problem.decisions.items()):
-        reach = sensitivity(problem, key, expected, rule.observed)
-        sources = [(noise[other], step) for other, step in reach.to_coefficients.items()]
-        scores = reduce(np.add, (source.scores @ step for source, step in sources))
-        pooled = reduce(np.add, (step.T @ source.pooled @ step for source, step in sources))
-        alone = reduce(np.add, (step.T @ source.alone @ step for source, step in sources))
-        covariance = scores.T @ scores + pooled + alone
-        freedom = Freedom.of(problem, (source.loadings @ step for source, step in sources), pooled)
-        biases = tuple(
-            bias_range(
-                later[other], reach.to_values[other[0]], directions(decision, terms[key]), rng
-            )
-            for other in later
-            if other[0] > key[0]
+    for key in reversed(list(terms)):
+        decision = problem.decisions[key]
+        reach = sensitivity(problem, key, fits, expected, rule.observed)
+        steps = reach.to_coefficients.items()
+        scores = sum((jackknives[k][0] @ step for k, step in steps), from_nuisances[key])
+        silent = np.vstack([fits[k].silent @ step for k, step in steps])
+        unseen = np.vstack([silent, *(jackknives[k][1] @ step for k, step in steps)])
+        covariance = scores.T @ scores + unseen.T @ unseen
+        loadings = (fits[k].loadings @ step for k, step in steps)
+        freedom = Freedom.of(problem.units, loadings, silent.T @ silent)
+        ahead = [other for other in later if other[0] > key[0]]
+        aims = directions(decision, terms[key]) if ahead else terms[key]
+        sds, biases, lopsided = np.sqrt(np.abs(((aims @ covariance) * aims).sum(axis=1))), [], []
+        for other in ahead:
+            comparisons, scale, errors = later[other]
+            if exposure := Exposure.of(comparisons, reach.to_values[other[0]] * scale, rng):
+                biases.append(bias_range(exposure, aims))
+                lopsided.append(
+                    Lopsidedness.of(exposure.ties, exposure.sampled, errors.T @ scores, aims, sds)
+                )
+        estimate, q = hard.solutions[key].coefficients, decision.n_tailoring
+        shift = (estimate - point.solutions[key].coefficients)[0]
+        found[key] = BranchInterval(
+            BiasAware(shift, covariance, tuple(biases), freedom, tuple(lopsided))
         )
-        estimate, q = hard.solutions[key].coefficients[0], decision.n_tailoring
-        shift = estimate - point.solutions[key].coefficients[0]
-        found[key] = BranchInterval(BiasAware(shift, covariance, biases, freedom))
-        if key[0] > 0:
-            later[key] = Comparisons(decision, estimate[-q:], covariance_root(covariance[-q:, -q:]))
-            expected[key] = later[key].expected_basis()
+        if key[0] > earliest:
+            comparisons = Comparisons(
+                decision, estimate[0, -q:], covariance_root(covariance[-q:, -q:])
+            )
+            # With a logit link, errors in the best predictor reach the Q-value through its slope.
+            scale = mean_slope(
+                decision.regression, predictors(decision, estimate, slice(None)).max(axis=0).T
+            )
+            errors = scores[:, -q:] @ np.linalg.pinv(comparisons.root, 1e-6, hermitian=True)
+            later[key], expected[key] = (
+                (comparisons, scale, errors),
+                comparisons.expected_basis() * scale,
+            )
     return found

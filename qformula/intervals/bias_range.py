@@ -13,8 +13,8 @@ import numpy as np
 from scipy import special
 
 from qformula.arrays import Floats, Ints, distinct_rows, sum_by
-from qformula.engine.least_squares import outer_products, symmetric
 from qformula.engine.problem import Decision
+from qformula.engine.products import outer_products, symmetric
 from qformula.intervals.comparisons import TINY, Comparisons, Ties
 from qformula.intervals.uncertainty import apply
 
@@ -75,21 +75,34 @@ def directions(decision: Decision, terms: Floats) -> Floats:
     return np.vstack([terms, decision.base.mean(axis=0), np.pad(chosen, ((0, 0), (p - q, 0)))])
 
 
-def bias_range(
-    later: Comparisons, to_values: Floats, directions: Floats, rng: np.random.Generator
-) -> BiasRange:
-    """Find where the bias is largest and smallest along each direction.
+@dataclass(frozen=True)
+class Exposure:
+    """The people through whom a later branch reaches an earlier one's p coefficients."""
 
-    `to_values` is the earlier branch's (n, p) sensitivity to each person's best Q-value.
-    """
+    later: Comparisons
+    rows: Ints  # one for each distinct set of contrasts
+    influence: Floats  # (rows, p) summed over all who share them
+    ties: Ties  # of a sample of those rows, to search on
+    sampled: Floats  # (sample, p) their influence, scaled up to stand for all
+
+    @classmethod
+    def of(cls, later: Comparisons, to_values: Floats, rng: np.random.Generator) -> Exposure | None:
+        """`to_values` is the earlier branch's (n, p) sensitivity to each person's best Q-value."""
+        rows, influence = _merge_alike(later.decision, to_values)
+        if not len(rows):
+            return None
+        some, scale = _sample(np.linalg.norm(influence, axis=1), rng)
+        return cls(
+            later, rows, influence, later.among(rows[some]), influence[some] * scale[:, None]
+        )
+
+
+def bias_range(exposure: Exposure, directions: Floats) -> BiasRange:
+    """Find where the bias is largest and smallest along each direction."""
+    later, rows, influence, ties = exposure.later, exposure.rows, exposure.influence, exposure.ties
     n_options = len(later.decision.shares)
-    rows, influence = _merge_alike(later.decision, to_values)
-    if not len(rows):
-        return BiasRange(np.zeros((1, to_values.shape[1])), n_options)
     radius = np.sqrt(special.chdtri(len(later.estimate), 1 - _ELLIPSOID_LEVEL))
-    some, scale = _sample(np.linalg.norm(influence, axis=1), rng)
-    ties = later.among(rows[some])
-    aims = np.vstack([directions, -directions]) @ (influence[some].T * scale)
+    aims = np.vstack([directions, -directions]) @ exposure.sampled.T
     chunk = max(1, _CELLS // (3 * ties.at_estimate.size))
     found = [_climb(ties, aims[i : i + chunk], radius) for i in range(0, len(aims), chunk)]
     steps = np.vstack([0 * later.estimate, *found])

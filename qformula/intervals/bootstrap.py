@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints
+from qformula.arrays import Floats, Mask
+from qformula.engine.batch import Batch
 from qformula.engine.carry import CarryRule
 from qformula.engine.induction import Induction
-from qformula.engine.least_squares import Batch
-from qformula.engine.problem import Key
-from qformula.engine.resampling import over_resamples
-from qformula.engine.scores import pooled_sd, silent_directions
+from qformula.engine.problem import Key, Problem
+from qformula.engine.resampling import over_resamples, stream
+from qformula.engine.scores import Linearised
 from qformula.intervals.uncertainty import (
     BranchInterval,
     Inference,
@@ -94,12 +94,9 @@ class Refitter:
 
     @classmethod
     def of(cls, point: Induction) -> Refitter:
-        problem, silent = point.batch.problem, {}
-        for key, regression in problem.regressions.items():
-            residuals = point.residuals(key)
-            if len(directions := silent_directions(problem, regression, residuals)):
-                silent[key] = directions * pooled_sd(problem, regression, residuals)
-        return cls(point.rule, silent)
+        keys = (key for key in point.batch.problem.regressions if key in point.solutions)
+        silent = {key: Linearised.of(point.solutions[key]).silent for key in keys}
+        return cls(point.rule, {key: root for key, root in silent.items() if len(root)})
 
     def __call__(self, batch: Batch, earliest: int) -> Induction:
         """Resampling cannot vary a cell that is fitted exactly, so it is given the pooled noise."""
@@ -131,27 +128,44 @@ def _refit_and_read(
     return read(refit(batch, earliest))
 
 
-def coefficients(keys: Sequence[Key], fits: Induction) -> dict[Key, tuple[Floats, Ints]]:
-    """Each branch's (B, p) coefficients, and which resamples had lost a cell."""
-    return {k: (fits.solutions[k].coefficients, fits.restored(k[0]).astype(int)) for k in keys}
+def coefficients(keys: Sequence[Key], fits: Induction) -> dict[Key, tuple[Floats, Mask]]:
+    """Each branch's (B, p) coefficients, and the resamples' (B, 2) mishaps."""
+    return {key: (fits.solutions[key].coefficients, fits.mishaps(key[0])) for key in keys}
+
+
+def widened(draws: Resampled, problem: Problem, seed: int) -> Resampled:
+    """With G clusters, stretch the draws from a normal's shape to a t's on G - 2 degrees of freedom,
+    and undo the bootstrap's division by G. With 24 sites they would otherwise cover about 92%."""
+    if problem.clusters is None:
+        return draws
+    degrees = max(1, problem.n_units - 2)
+    stretch = np.sqrt(problem.n_units / stream(seed, 2).chisquare(degrees, len(draws.errors)))
+    return Resampled(
+        draws.errors * stretch[:, None], tuple(s * stretch[:, None, None] for s in draws.slack)
+    )
+
+
+def counted(uncertainty: Uncertainty, size: int, mishaps: Mask) -> BranchInterval:
+    restored, separated = map(int, mishaps.sum(axis=0))
+    return BranchInterval(uncertainty, size, restored, separated)
 
 
 def bootstrap(
-    point: Induction, settings: Settings, sizes: Sequence[int]
+    point: Induction, settings: Settings, sizes: Mapping[Key, int]
 ) -> dict[Key, BranchInterval]:
-    """Hybrid or percentile intervals, each stage's from resamples of its own size."""
+    """Hybrid or percentile intervals, each branch's from resamples of its own size."""
     refit, found = Refitter.of(point), {}
-    for size in dict.fromkeys(sizes):
-        keys = [key for key in point.batch.problem.decisions if sizes[key[0]] == size]
+    for size in dict.fromkeys(sizes.values()):
+        keys = [key for key in sizes if sizes[key] == size]
         blocks = resample(partial(coefficients, keys), refit, point, settings, keys[0][0], size)
         for key in keys:
-            errors = (
-                np.vstack([block[key][0] for block in blocks]) - point.solutions[key].coefficients
-            )
+            draws, mishaps = map(np.concatenate, zip(*(b[key] for b in blocks), strict=True))
+            errors = draws - point.solutions[key].coefficients
             # The percentile interval is the hybrid one, reflected about the estimate.
-            draws = Resampled(-errors if settings.interval == "percentile" else errors)
-            restored = sum(int(block[key][1].sum()) for block in blocks)
-            found[key] = BranchInterval(draws, size, restored)
+            errors = -errors if settings.interval == "percentile" else errors
+            found[key] = counted(
+                widened(Resampled(errors), point.batch.problem, settings.seed), size, mishaps
+            )
     return found
 
 

@@ -17,37 +17,41 @@ from qformula.settings import Settings
 def intervals(
     point: Induction, settings: Settings, terms: Mapping[Key, Floats], tie_shares: Sequence[float]
 ) -> dict[Key, BranchInterval]:
-    """`terms` holds each branch's (p, p) contrasts for its coefficients, tailoring ones last."""
+    """`terms` holds each branch's (p, p) contrasts for its coefficients, tailoring ones last.
+
+    A learner's error has no known form, so stages up to the last learner get estimates only.
+    """
     problem = point.batch.problem
-    match settings.interval:
-        case None:
-            return dict.fromkeys(problem.decisions, BranchInterval(EstimatesOnly()))
+    found = dict.fromkeys(problem.decisions, BranchInterval(EstimatesOnly()))
+    terms = {
+        key: contrasts for key, contrasts in terms.items() if key[0] >= problem.first_parametric
+    }
+    match settings.interval if terms else None:
         case "auto":
-            return bias_aware(point, settings, terms)
+            found |= bias_aware(point, settings, terms)
         case "adaptive":
-            return adaptive(point, settings)
+            found |= adaptive(point, settings)
         case "double-bootstrap":
-            return double_bootstrap(point, settings)
+            found |= double_bootstrap(point, settings, list(terms))
         case "m-out-of-n":
-            return _m_out_of_n(point, settings, terms, tie_shares)
-    return bootstrap(point, settings, [problem.n_units] * len(problem.stages))
+            found |= _m_out_of_n(point, settings, terms, tie_shares)
+        case "hybrid" | "percentile":
+            found |= bootstrap(point, settings, dict.fromkeys(terms, problem.n_units))
+    return found
 
 
 def _m_out_of_n(
     point: Induction, settings: Settings, terms: Mapping[Key, Floats], tie_shares: Sequence[float]
 ) -> dict[Key, BranchInterval]:
     """Each stage's m follows the most tied of the stages after it; the last stage has m = n."""
-    problem, sizes, xis = point.batch.problem, [], []
-    for s in range(len(problem.stages)):
+    problem, sizes, xis = point.batch.problem, {}, {}
+    for s in range(problem.first_parametric, len(problem.stages)):
         share, xi = max(tie_shares[s + 1 :], default=0), settings.xi
         if isinstance(xi, str):
             tailoring = {
-                key: terms[key][-decision.n_tailoring :]
-                for key, decision in problem.decisions.items()
-                if key[0] == s
+                k: terms[k][-problem.decisions[k].n_tailoring :] for k in terms if k[0] == s
             }
             xi = choose_xi(point, settings, tailoring) if share else XI_STEP
-        xis.append(xi if share else None)
-        sizes.append(resample_size(problem.n_units, share, xi))
-    found = bootstrap(point, settings, sizes)
+        xis[s], sizes[s] = xi if share else None, resample_size(problem.n_units, share, xi)
+    found = bootstrap(point, settings, {key: sizes[key[0]] for key in terms})
     return {key: replace(interval, xi=xis[key[0]]) for key, interval in found.items()}

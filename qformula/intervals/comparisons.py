@@ -53,11 +53,12 @@ class Ties:
     slopes: Floats  # (k, t, q)
     spread: Floats  # (k, k, t) the standard error of each gap
 
-    def chances(self) -> Floats:
+    def chances(self, step: Floats | None = None) -> Floats:
         """(k, t): each option's chance of being estimated best. Exact for two options; for more,
         its contests with the others are taken to be independent."""
         in_use = np.isfinite(self.at_estimate)
         values = np.where(in_use, self.at_estimate, 0)
+        values += 0 if step is None else self.slopes @ step
         leads = np.clip(values[:, None] - values, -30 * self.spread, 30 * self.spread)
         wins = special.ndtr(leads / (self.spread + TINY)).prod(axis=1) * in_use
         return np.asarray(wins / (wins.sum(axis=0) + TINY))

@@ -6,9 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints
+from qformula.arrays import Floats, Mask
+from qformula.engine.batch import Batch
 from qformula.engine.induction import Induction
-from qformula.engine.least_squares import Batch
 from qformula.engine.problem import Key
 from qformula.engine.resampling import block_sizes, draw_counts
 from qformula.engine.ties import tie_share
@@ -16,6 +16,7 @@ from qformula.intervals.bootstrap import (
     Refitter,
     Resampled,
     coefficients,
+    counted,
     kth_smallest,
     resample,
     resample_size,
@@ -78,10 +79,9 @@ def _inner(
 
 
 def _both_levels(
-    refit: Refitter, n_inner: int, fits: Induction
-) -> dict[Key, tuple[Floats, Ints, Floats]]:
+    refit: Refitter, keys: Sequence[Key], n_inner: int, fits: Induction
+) -> dict[Key, tuple[Floats, Mask, Floats]]:
     problem = fits.batch.problem
-    keys = list(problem.decisions)
     inner = [
         _inner(refit, fits.batch, b, keys, n_inner, problem.n_units) for b in range(len(fits.batch))
     ]
@@ -91,16 +91,18 @@ def _both_levels(
     }
 
 
-def double_bootstrap(point: Induction, settings: Settings) -> dict[Key, BranchInterval]:
+def double_bootstrap(
+    point: Induction, settings: Settings, keys: Sequence[Key]
+) -> dict[Key, BranchInterval]:
     problem, refit = point.batch.problem, Refitter.of(point)
-    read = partial(_both_levels, refit, settings.n_inner)
-    blocks = resample(read, refit, point, settings, 0, problem.n_units)
+    read = partial(_both_levels, refit, keys, settings.n_inner)
+    blocks = resample(read, refit, point, settings, keys[0][0], problem.n_units)
     found = {}
-    for key in problem.decisions:
-        outer, restored, inner = map(np.concatenate, zip(*(b[key] for b in blocks), strict=True))
+    for key in keys:
+        outer, mishaps, inner = map(np.concatenate, zip(*(b[key] for b in blocks), strict=True))
         estimate = point.solutions[key].coefficients[0]
         draws = Calibrated(outer - estimate, inner - estimate)
-        found[key] = BranchInterval(draws, problem.n_units, int(restored.sum()))
+        found[key] = counted(draws, problem.n_units, mishaps)
     return found
 
 

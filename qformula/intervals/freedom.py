@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qformula.arrays import Floats, sum_by
-from qformula.engine.least_squares import outer_products, packed_forms
-from qformula.engine.problem import Problem
+from qformula.arrays import Floats, Ints, sum_by
+from qformula.engine.products import outer_products, packed_forms, symmetric
+from qformula.intervals.uncertainty import standardizer
 
 # More units than this share buckets, which caps the degrees of freedom where they cease to matter.
 _BUCKETS = 1024
@@ -24,20 +24,19 @@ _CELLS = 2**23
 class Freedom:
     total: Floats  # (p, p) the quadratic form of sum w
     squares: Floats  # (j, p(p + 1)/2) a root of the quartic form of sum w^2
+    most: float = 1e6
 
     @classmethod
-    def of(cls, problem: Problem, loadings: Iterable[Floats], pooled: Floats) -> Freedom:
-        """From each regression's (n, p) loadings on its people's noise, and the (p, p) covariance
-        that rests on a pooled variance rather than on a few units."""
+    def of(cls, units: Ints, loadings: Iterable[Floats], pooled: Floats) -> Freedom:
+        """From each row's unit, each regression's (n, p) loadings on the rows' noise, and the
+        (p, p) covariance that rests on a pooled variance rather than on a few units."""
         size = len(pooled) * (len(pooled) + 1) // 2
-        n_buckets = min(problem.n_units, _BUCKETS, _CELLS // size)
-        bucket = (
-            np.arange(problem.n) if problem.clusters is None else problem.clusters
-        ) % n_buckets
+        n_buckets = min(int(units.max()) + 1, _BUCKETS, _CELLS // size)
+        bucket = units % n_buckets
         total, parts = pooled.copy(), np.zeros((n_buckets, size))
         for loading in loadings:
             total += loading.T @ loading
-            for start in range(0, problem.n, _CELLS // size):
+            for start in range(0, len(units), _CELLS // size):
                 rows = slice(start, start + _CELLS // size)
                 parts += sum_by(bucket[rows], outer_products(loading[rows]), n_buckets)
         parts *= packed_forms(np.ones_like(total))
@@ -50,4 +49,15 @@ class Freedom:
         total = ((contrasts @ self.total) * contrasts).sum(axis=1)
         squares = ((outer_products(contrasts) @ self.squares.T) ** 2).sum(axis=1)
         effective = np.divide(total**2, squares, out=np.full(len(total), 1e6), where=squares > 0)
-        return np.clip(effective - 1, 1, 1e6)
+        return np.clip(effective - 1, 1, self.most)
+
+    def jointly(self, contrasts: Floats) -> float:
+        """The same for (d, p) contrasts at once: that of the Wishart distribution whose entries
+        have the same total variance, which does not depend on how the contrasts are written."""
+        axes, d = standardizer(contrasts @ self.total @ contrasts.T) @ contrasts, len(contrasts)
+        p = axes.shape[1]
+        parts = axes @ symmetric(self.squares / packed_forms(np.ones((p, p))), p) @ axes.T
+        squares = ((parts**2).sum() + (np.trace(parts, axis1=1, axis2=2) ** 2).sum()) / (
+            d * (d + 1)
+        )
+        return float(np.clip(1 / max(squares, 1e-6) - 1, 1, self.most))

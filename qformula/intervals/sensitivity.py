@@ -4,13 +4,21 @@ These are the derivatives of backward induction, with each person's best option 
 probability that it is estimated to be best.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from qformula.arrays import Floats
+from qformula.arrays import Floats, sum_by
+from qformula.engine.batch import full_sample
+from qformula.engine.induction import Induction
+from qformula.engine.logistic import class_scores
 from qformula.engine.problem import Key, Problem
+from qformula.engine.scores import Linearised
+
+_NUDGE = 1e-3  # in the root mean square of the log odds
 
 
 @dataclass(frozen=True)
@@ -22,27 +30,45 @@ class Sensitivity:
 
 
 def sensitivity(
-    problem: Problem, key: Key, expected: Mapping[Key, Floats], observed: bool
+    problem: Problem,
+    key: Key,
+    fits: Mapping[Key, Linearised],
+    expected: Mapping[Key, Floats],
+    observed: bool,
 ) -> Sensitivity:
     """Follow the chain rule forward in time from the branch `key`.
 
-    `expected` holds each later branch's (n, p) basis, averaged over which option may be best.
+    `expected` holds the (n, p) slope of each later branch's best Q-value in its coefficients.
     """
-    weights = problem.case_weights[:, None]
-    to_target = weights * problem.regressions[key].basis
+    to_target = fits[key].lever
     found = Sensitivity({}, {key: np.eye(to_target.shape[1])})
     for s in range(key[0] + 1, len(problem.stages)):
         to_value = to_target
         for other, imputation in problem.imputations.items():
             if other[0] == s:
                 found.to_coefficients[other] = onward = imputation.recipients.T @ to_target
-                to_value = to_value + weights * imputation.regression.basis @ onward
+                to_value = to_value + fits[other].lever @ onward
         found.to_values[s] = to_value
         own = problem.stages[s].own_target(observed, slice(None))
         to_target = to_value * (0 if own is None else own[:, None])
-        for b, decision in enumerate(problem.stages[s].decisions):
-            basis = decision.regression.basis
-            carried = expected[s, b] - basis if observed else expected[s, b]
+        for b in range(len(problem.stages[s].decisions)):
+            carried = expected[s, b] - fits[s, b].slope if observed else expected[s, b]
             found.to_coefficients[s, b] = onward = carried.T @ to_value
-            to_target += weights * basis @ onward
+            to_target += fits[s, b].lever @ onward
     return found
+
+
+def nuisance_scores(point: Induction, earliest: int) -> dict[Key, Floats]:
+    """(units, p) for each branch: the error that reaches it from the fitted propensities and
+    chances of staying. The derivatives come from nudging those models and refitting."""
+    problem, total = point.batch.problem, defaultdict[Key, Any](float)
+    for key, classes in problem.nuisances.items():
+        size = point.solutions[key].coefficients.shape[1]
+        step = _NUDGE * np.sqrt(classes.regression.members.sum())
+        nudges = {key: step * np.vstack([np.eye(size), -np.eye(size)])}
+        fits = Induction(full_sample(problem, 2 * size), point.rule, nudges).fit(earliest)
+        scores = sum_by(problem.units, class_scores(point.solutions[key], classes), problem.n_units)
+        for branch in fits.solutions.keys() & problem.decisions.keys():
+            up, down = np.split(fits.solutions[branch].coefficients, 2)
+            total[branch] = total[branch] + scores @ (up - down) / (2 * step)
+    return total

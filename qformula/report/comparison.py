@@ -38,7 +38,8 @@ class Comparison:
 
 def default_names(records: Sequence[Record]) -> list[str]:
     """Name each fit by its estimator, and by whichever other settings tell the fits apart."""
-    names = [[record.settings.estimator] for record in records]
+    methods = {record.settings.method for record in records} != {"qlearn"}
+    names = [[record.settings.method] * methods + [record.settings.estimator] for record in records]
     for setting in _DISTINCTIONS:
         values = [getattr(record.settings, setting) for record in records]
         if len(set(values)) > 1:

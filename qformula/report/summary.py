@@ -16,6 +16,7 @@ from qformula.report.layout import (
     percent,
     row_of_numbers,
 )
+from qformula.report.weights import describe_weights
 from qformula.report.words import rule_in_words
 from qformula.results.record import BranchRecord, Record
 from qformula.results.tables import coefficients
@@ -27,11 +28,17 @@ from qformula.trial.stage import place
 # With this share of a later stage near ties, intervals that ignore ties are flagged.
 _NEAR_TIES = 0.05
 
+_METHODS = {
+    "qlearn": "Q-learning",
+    "dwols": "Dynamic weighted least squares",
+    "gest": "G-estimation",
+}
 _FATES = {
     "fitted": "in the regression",
     "predicted": "carry back their best predicted Q",
     "passed": "carry back their own reward",
     "imputed": "carry back a value predicted from their group",
+    "reweighted": "represented by others' weights",
     "dropped": "left out",
     "unneeded": "left out",
 }
@@ -60,7 +67,9 @@ def method(settings: Settings) -> str:
         case None:
             return "none (estimates only)"
         case "auto":
-            text = "bias-aware (auto)"
+            text = "bias-aware (auto" + (
+                ")" if settings.estimator == "hard-max" else ", the same for every estimator)"
+            )
         case "adaptive":
             text = f"adaptive bootstrap, {resamples}"
         case "double-bootstrap":
@@ -83,11 +92,12 @@ def _preamble(record: Record) -> list[str]:
     if settings.weights is not None:
         sample += f", weighted by {settings.weights}"
     return [
-        f"Q-learning: {stages}, {sample}",
+        f"{_METHODS[settings.method]}: {stages}, {sample}",
         *([f"Data: {record.trial.table.provenance}"] if record.trial.table.provenance else []),
         f"Estimator: {settings.estimator}{tuning}, carry = {settings.carry or 'fitted'},"
         f" {'higher' if settings.maximize else 'lower'} rewards are better",
         f"Intervals: {method(settings)}",
+        *([f"Retention: {settings.retention}"] if settings.retention else []),
     ]
 
 
@@ -105,9 +115,17 @@ def _branch(record: Record, part: BranchRecord, others: Sequence[Group]) -> list
     model, settings = part.rule.model, record.settings
     columns = coefficients(part, settings.level)
     eligible = f"eligible ({model.stage.eligible})" if model.stage.eligible else "eligible"
-    rule = rule_in_words(model, columns["estimate"], part.rule.sign, record.trial.table)
-    counts = enumerate(record.recommended(part))
+    best = record.best_options(part)
+    counts = enumerate(np.bincount(best[best >= 0]))
     given = [f"{count:>8,} get {model.options.describe(i)}" for i, count in counts if count]
+    fitted: Block = Lines(
+        [f"Fitted by {' '.join(repr(model.stage.learner).split())}, so there are no coefficients."]
+    )
+    rule = [f"Give the option with the {'highest' if settings.maximize else 'lowest'} prediction."]
+    if model.stage.learner is None:
+        fitted = _coefficient_grid(columns, settings)
+        restricted, table = bool(part.branch.restricted.any()), record.eligible_rows(part)
+        rule = rule_in_words(model, columns["estimate"], part.rule.sign, table, restricted)
     return [
         Heading(f"{place(part.key[0], model.branch)}: {model.stage.formula}"),
         Lines(
@@ -117,8 +135,12 @@ def _branch(record: Record, part: BranchRecord, others: Sequence[Group]) -> list
             ]
         ),
         _people([*part.groups, *others]),
-        _coefficient_grid(columns, settings),
-        Lines(list(_details(record, part))),
+        fitted,
+        *(
+            [Lines(details)]
+            if (details := [*_details(record, part), *_weights(record, part)])
+            else []
+        ),
         Lines(["Rule:", *(f"  {line}" for line in rule), "Applied to this trial:", *given]),
     ]
 
@@ -146,6 +168,8 @@ def _coefficient_grid(columns: dict[str, np.ndarray], settings: Settings) -> Gri
 
 def _details(record: Record, part: BranchRecord) -> Iterator[str]:
     model, interval, settings = part.rule.model, part.interval, record.settings
+    if model.stage.learner is not None:
+        return
     if aliased := [
         t
         for t, row in zip(model.design.labels, model.coefficient_map, strict=True)
@@ -156,7 +180,15 @@ def _details(record: Record, part: BranchRecord) -> Iterator[str]:
         yield f"Reference levels: {'; '.join(references)}"
     sd, silent = record.residual_noise(part)
     freedom = total(part.groups, "fitted") - len(part.rule.coordinates)
-    yield f"Residual standard error: {sd:.4g} on {freedom:,} degrees of freedom"
+    if model.stage.family == "binomial":
+        yield "Family: binomial, so the coefficients are log odds and Q-values are probabilities"
+    else:
+        yield f"Residual standard error: {sd:.4g} on {freedom:,} degrees of freedom"
+    if record.point.solutions[part.key].separated[0]:
+        yield (
+            "Separation: some cell has only one outcome, so the log odds would be infinite; the"
+            " rewards were shrunk slightly towards one half"
+        )
     yield (
         f"Near ties: for {part.tie_share:.0%} of people, the best two options are within 3.3"
         " standard errors"
@@ -172,6 +204,11 @@ def _details(record: Record, part: BranchRecord) -> Iterator[str]:
             " cell here or at a later stage; each such cell was refitted on one of its people,"
             " drawn at random"
         )
+    if interval.n_separated:
+        yield (
+            f"Separated: {interval.n_separated:,} of {settings.n_boot:,} resamples had a logistic fit"
+            " with no finite solution, and were refitted with slightly shrunken outcomes"
+        )
     if silent and settings.interval is not None:
         yield (
             f"Exact fits: {silent:,} of the cells hold one person or equal outcomes, so their noise"
@@ -182,6 +219,18 @@ def _details(record: Record, part: BranchRecord) -> Iterator[str]:
             f"Unidentified options: for {people(restricted)} the data give no Q-value for some"
             " option, so the rule and the value carried back use only their other options"
         )
+
+
+def _weights(record: Record, part: BranchRecord) -> Iterator[str]:
+    if record.trial.problem.propensities:
+        chances = record.received_chances(part)
+        yield (
+            f"Propensity: {part.rule.model.stage.propensity}; the option received had a chance of"
+            f" {chances.min():.3g} to {chances.max():.3g}"
+        )
+    settings = record.settings
+    if settings.method == "dwols" or settings.weights is not None or settings.retention is not None:
+        yield f"Weights: {describe_weights(record.regression_weights(part))}"
 
 
 def _references(model: Model) -> Iterator[str]:
@@ -207,7 +256,25 @@ def _notes(record: Record) -> Iterator[str]:
             f" suggest it needs (p = {omission.p_value:.2g}). The fitted Q erases such effects: add"
             " the terms, or pass carry='observed'."
         )
-    if _may_under_cover(settings) and max(record.tie_shares[1:], default=0) >= _NEAR_TIES:
+    for s, roster in enumerate(record.trial.rosters):
+        if s > 0 and (unknown := total(roster.unknown, "dropped")):
+            yield (
+                f"{people(unknown)} of unknown eligibility at stage {s + 1} are left out of the earlier"
+                " stages. If they are all of one kind, such as responders, that biases those stages:"
+                " write eligible= so that it can be decided for them, or pass retention=."
+            )
+    if settings.interval and any(
+        not p.branch.decision.flexible
+        for p in record.branches
+        if p.key[0] < record.trial.problem.first_parametric
+    ):
+        yield "A learner's error has no known form, so stages before it have no intervals. value() has one."
+    if settings.method != "qlearn":
+        yield (
+            "Tailoring terms hold if either the propensity or the main effects are modelled correctly."
+            " Main effects, and so Q-values, need their own model to be right."
+        )
+    if _may_under_cover(settings) and any(share >= _NEAR_TIES for share in record.tie_shares[1:]):
         yield (
             f"Later options nearly tie, where {settings.interval} intervals around"
             f" {settings.estimator} are known to under-cover; interval='auto' does not."

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,14 +11,23 @@ from qformula.formula.syntax import deparse
 from qformula.formula.table import Table
 from qformula.formula.values import label
 from qformula.trial.bases import factorise
+from qformula.trial.conditioning import distances_from_zero
 from qformula.trial.model import Model
 
 Score = Mapping[str, float]  # a linear function of the patient, by term
 _SPACE = "\N{NO-BREAK SPACE}"  # keeps a coefficient and its term on one line
 
 
-def rule_in_words(model: Model, estimates: Floats, sign: int, table: Table) -> list[str]:
-    """Each option's Q-value less the first option's is a linear function of the patient."""
+def rule_in_words(
+    model: Model, estimates: Floats, sign: int, table: Table, restricted: bool
+) -> list[str]:
+    """Each option's Q-value less the first option's is a linear function of the patient.
+
+    If some people are `restricted` to the options that the data identify, no option is for everyone.
+    """
+    # A covariate far from zero needs more digits, since its term nearly cancels the intercept.
+    digits = 4 + int(np.log10(max(distances_from_zero(model.design, table).values(), default=1)))
+    choice = partial(_choice, sign=sign, digits=digits, restricted=restricted)
     design, options = model.design, model.options
     scores: list[defaultdict[str, float]] = [defaultdict(float) for _ in options.values]
     for piece in factorise(design, options, table):
@@ -28,7 +38,7 @@ def rule_in_words(model: Model, estimates: Floats, sign: int, table: Table) -> l
         for option, score in enumerate(scores):
             score[f"[offset if {options.describe(option)}]"] = 1
 
-    if _separable(model):
+    if not restricted and _separable(model):
         lines = []
         for position, name in enumerate(options.treatments):
             # The options that differ from the first in this factor alone.
@@ -42,14 +52,14 @@ def rule_in_words(model: Model, estimates: Floats, sign: int, table: Table) -> l
                 )
             ]
             names = [f"{name} = {label(options.values[i][position])}" for i in along]
-            lines += _choice(names, [scores[i] for i in along], sign)
+            lines += choice(names, [scores[i] for i in along])
         return lines
     if not options.conditions:
-        return _choice([options.describe(i) for i in range(len(scores))], scores, sign)
+        return choice([options.describe(i) for i in range(len(scores))], scores)
     lines = []
     for condition, allowed in options.conditions:
-        choice = _choice([options.describe(i) for i in allowed], [scores[i] for i in allowed], sign)
-        lines += [f"Where {deparse(condition)}:", *(f"  {line}" for line in choice)]
+        own = choice([options.describe(i) for i in allowed], [scores[i] for i in allowed])
+        lines += [f"Where {deparse(condition)}:", *(f"  {line}" for line in own)]
     return lines
 
 
@@ -62,17 +72,20 @@ def _separable(model: Model) -> bool:
     return bool(complete and np.max(crossed) == 1 and not model.design.offsets)
 
 
-def _choice(names: Sequence[str], scores: Sequence[Score], sign: int) -> list[str]:
+def _choice(
+    names: Sequence[str], scores: Sequence[Score], sign: int, digits: int, restricted: bool
+) -> list[str]:
     gaps = [_difference(score, scores[0]) for score in scores]
-    if all(set(gap) <= {"Intercept"} for gap in gaps):
+    if not restricted and all(set(gap) <= {"Intercept"} for gap in gaps):
         best = int(np.argmax([sign * gap.get("Intercept", 0) for gap in gaps]))
         return [f"Give everyone {names[best]}."]
-    if len(names) == 2:
-        test = f"{_linear(gaps[1])}{_SPACE}{'>' if sign > 0 else '<'}{_SPACE}0"
+    if not restricted and len(names) == 2:
+        test = f"{_linear(gaps[1], digits)}{_SPACE}{'>' if sign > 0 else '<'}{_SPACE}0"
         return [f"Give {names[1]} if {test}; otherwise {names[0]}."]
     return [
-        f"Give the option with the {'highest' if sign > 0 else 'lowest'} score:",
-        *(f"  {name}: {_linear(gap)}" for name, gap in zip(names, gaps, strict=True)),
+        f"Give the option with the {'highest' if sign > 0 else 'lowest'} score"
+        + (", among those that people like the patient received:" if restricted else ":"),
+        *(f"  {name}: {_linear(gap, digits)}" for name, gap in zip(names, gaps, strict=True)),
     ]
 
 
@@ -82,9 +95,9 @@ def _difference(score: Score, first: Score) -> dict[str, float]:
     return {term: gap for term, gap in gaps.items() if gap != 0}
 
 
-def _linear(score: Score) -> str:
+def _linear(score: Score, digits: int) -> str:
     parts = [
-        f"{'-' if weight < 0 else '+'}{_SPACE}{abs(weight):.4g}"
+        f"{'-' if weight < 0 else '+'}{_SPACE}{abs(weight):.{digits}g}"
         + ("" if term == "Intercept" else f"{_SPACE}{term}")
         for term, weight in score.items()
     ]

@@ -1,4 +1,4 @@
-"""Linear combinations of coefficients, and joint tests of tailoring variables."""
+"""Linear combinations of coefficients."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -9,8 +9,8 @@ import pandas as pd
 
 from qformula.arrays import Floats
 from qformula.errors import QFormulaError, listing, located, require_choice, suggestion
+from qformula.intervals.uncertainty import Uncertainty
 from qformula.results.record import BranchRecord, Record
-from qformula.results.rule import Rule
 from qformula.results.tables import FIGURES, stacked
 from qformula.trial.model import Model
 from qformula.trial.stage import place
@@ -26,11 +26,11 @@ def family_size(adjust: str | None, count: int) -> int:
     return max(count, 1)
 
 
-def figures(
-    rule: Rule, contrasts: Floats, offsets: Floats | float, level: float, family: int
+def inference_columns(
+    uncertainty: Uncertainty, contrasts: Floats, estimates: Floats, level: float, family: int
 ) -> dict[str, Floats]:
     """Estimates, with intervals and p-values that hold jointly for a family of this size."""
-    estimates, inference = rule.infer(contrasts, offsets, 1 - (1 - level) / family)
+    inference = uncertainty.infer(contrasts, estimates, 1 - (1 - level) / family)
     adjusted = inference._replace(p_value=np.minimum(1, inference.p_value * family))
     return dict(zip(FIGURES, (estimates, *adjusted), strict=True))
 
@@ -41,6 +41,8 @@ def one_branch(record: Record, stage: object, branch: str | None) -> BranchRecor
         return parts[0]
     names = [str(part.rule.model.stage.eligible) for part in parts]
     if branch not in names:
+        if len(parts) == 1:
+            raise QFormulaError("This stage has no branches. Leave branch= out.")
         raise QFormulaError(f"Say which branch of stage {stage}: branch= takes {listing(names)}.")
     return parts[names.index(branch)]
 
@@ -54,19 +56,30 @@ def contrast(
 ) -> pd.DataFrame:
     part = one_branch(record, stage, branch)
     with located(place(part.key[0], part.rule.model.branch)):
+        if part.rule.model.stage.learner is not None:
+            raise QFormulaError("A learner has no coefficients to combine. Use effects().")
         named = _named(weights)
-        rows = np.array([_combination(part.rule.model, entry) for _, entry in named])
-    columns = figures(part.rule, rows, 0, record.settings.level, family_size(adjust, len(rows)))
+        rows = (
+            np.array([_combination(part.rule.model, entry) for _, entry in named]) * part.rule.sign
+        )
+    family, rule = family_size(adjust, len(rows)), part.rule
+    columns = inference_columns(
+        rule.uncertainty, rows, rows @ rule.coordinates, record.settings.level, family
+    )
     names = [name or _describe(entry) for name, entry in named]
     return stacked(
-        record, [(part, {"contrast": names, **columns, **later(record, part, len(rows))})]
+        record,
+        [(part, {"contrast": names, **columns, "assumes": [assumption(record, part)] * len(rows)})],
     )
 
 
-def later(record: Record, part: BranchRecord, count: int) -> dict[str, list[str]]:
-    """A column that says what is assumed of later stages, so that it survives export."""
-    last = part.key[0] + 1 == len(record.trial.branches)
-    return {"assumes": ["no later stage" if last else "best later treatment"] * count}
+def assumption(record: Record, part: BranchRecord) -> str:
+    """What is assumed of later stages. It goes in a column, so that it survives export."""
+    return (
+        "no later stage"
+        if part.key[0] + 1 == len(record.trial.branches)
+        else "best later treatment"
+    )
 
 
 def _named(weights: Any) -> list[tuple[str | None, Weights]]:
@@ -110,32 +123,3 @@ def _describe(weights: Weights) -> str:
         if w
     ]
     return " ".join(parts).removeprefix("+ ")
-
-
-def test_tailoring(record: Record, variable: str | None, stage: object) -> pd.DataFrame:
-    parts: list[tuple[BranchRecord, dict[str, Any]]] = []
-    known = set()
-    for part in record.select(stage):
-        model, rule = part.rule.model, part.rule
-        estimated = model.tailoring & ~np.isnan(model.coefficient_map[:, 0])
-        rows = []
-        for name in model.design.columns:
-            terms = estimated & model.design.involving([name])
-            if name in model.options.treatments or not terms.any():
-                continue
-            known.add(name)
-            if variable in (None, name):
-                contrasts = model.coefficient_map[terms]
-                p_value = rule.uncertainty.joint_p_value(contrasts, contrasts @ rule.coordinates)
-                rows.append(
-                    (name, ", ".join(np.array(model.design.labels)[terms]), terms.sum(), p_value)
-                )
-        columns = {"variable": object, "terms": object, "df": int, "p_value": float}
-        parts.append((part, {
-            column: np.array([row[j] for row in rows], dtype=kind)
-            for j, (column, kind) in enumerate(columns.items())
-        }))  # fmt: skip
-    if variable is not None and variable not in known:
-        hint = suggestion(variable, sorted(known)) if known else "Cross it with the treatment."
-        raise QFormulaError(f"No tailoring term involves {variable!r}. {hint}")
-    return stacked(record, parts)

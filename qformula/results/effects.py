@@ -1,25 +1,36 @@
 """Each option's mean outcome and the differences between them, by subgroup or at given values."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import combinations, product
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from qformula import limits
-from qformula.arrays import Floats, Ints, distinct_rows
-from qformula.errors import DataError, QFormulaError, listing, located, suggestion
+from qformula.arrays import Floats, Ints, Mask, distinct_rows
+from qformula.errors import DataError, QFormulaError, listing, located, require_choice, suggestion
 from qformula.formula.table import Table, check_labels
 from qformula.formula.values import Factor, as_factor, constant
-from qformula.results.contrasts import family_size, figures, later
+from qformula.results.contrasts import assumption, family_size, inference_columns
 from qformula.results.record import BranchRecord, Record
+from qformula.results.rule import Rule
 from qformula.results.tables import FIGURES, stacked
-from qformula.trial.model import choices
+from qformula.results.tailoring import tailoring_variables
+from qformula.trial.model import Choices, choices
 from qformula.trial.stage import place
 
 _OWN_COLUMNS = ("stage", "branch", "effect", "option", "versus", "n", "assumes", *FIGURES)
+
+
+# How two means are compared: the transform, its slope, and its inverse.
+_SCALES: dict[str, tuple[Callable[..., Any], Callable[..., Any], Callable[..., Any]]] = {
+    "difference": (np.positive, np.ones_like, np.positive),
+    "ratio": (np.log, np.reciprocal, np.exp),
+    "odds-ratio": (special.logit, lambda mean: 1 / (mean * (1 - mean)), np.exp),
+}
 
 
 @dataclass(frozen=True)
@@ -28,8 +39,8 @@ class _Effect:
     option: Any
     versus: Any  # None for a mean
     n: int
-    contrast: Floats  # (p,); NaN if the data do not identify it
-    offset: float
+    estimate: float  # on the scale on which its interval is found; NaN if not identified
+    slope: Floats  # (p,)
 
 
 def effects(
@@ -37,36 +48,61 @@ def effects(
     stage: object,
     by: str | Sequence[str] | None,
     at: Mapping[str, Any] | None,
+    scale: str,
     adjust: str | None,
 ) -> pd.DataFrame:
     parts = record.stage(stage)
+    require_choice("scale", scale, _SCALES)
     with located(place(parts[0].key[0])):
-        by = [by] if isinstance(by, str) else list(by or ())
+        by = list(by) if isinstance(by, list | tuple) else [] if by is None else [str(by)]
         grid = _grid(at, by, record, parts)
-        found = [list(_branch_effects(record, part, by, grid)) for part in parts]
+        found = [list(_branch_effects(record, part, by, grid, scale)) for part in parts]
     # The family is the comparisons; the means are descriptions, and keep their own level.
     family = family_size(adjust, sum(e.versus is not None for each in found for e in each))
     frames = []
     for part, each in zip(parts, found, strict=True):
-        contrasts = np.array([e.contrast for e in each]).reshape(-1, len(part.rule.coordinates))
-        offsets = np.array([e.offset for e in each])
         is_mean = np.array([e.versus is None for e in each], dtype=bool)
-        numbers = {name: np.full(len(each), np.nan) for name in FIGURES}
-        for kind, size in ((is_mean, 1), (~is_mean, family)):
-            rows = kind & ~np.isnan(contrasts[:, 0])
-            known = figures(part.rule, contrasts[rows], offsets[rows], record.settings.level, size)
-            for name, values in known.items():
-                numbers[name][rows] = values
+        assumes, model = assumption(record, part), part.rule.model
+        pooled = [name for name in (*grid, *by) if name not in tailoring_variables(model)]
+        if pooled and model.stage.learner is None:
+            assumes += f"; {', '.join(pooled)} in no tailoring term"
         frames.append((part, {
             **{name: _cells(e.subgroup[j] for e in each) for j, name in enumerate([*grid, *by])},
-            "effect": np.where(is_mean, "mean", "difference"),
+            "effect": np.where(is_mean, "mean", scale),
             "option": _cells(e.option for e in each),
             "versus": _cells(e.versus for e in each),
             "n": np.array([e.n for e in each], dtype=int),
-            **numbers,
-            **later(record, part, len(each)),
+            **_figures(part.rule, each, is_mean, scale, record.settings.level, family),
+            "assumes": [assumes] * len(each),
         }))  # fmt: skip
     return stacked(record, frames).infer_objects()
+
+
+def _figures(
+    rule: Rule, each: Sequence[_Effect], is_mean: Mask, scale: str, level: float, family: int
+) -> dict[str, Floats]:
+    """A probability's interval is found on the logit scale, and a ratio's on the log scale."""
+    slopes = np.array([e.slope for e in each]).reshape(len(each), len(rule.coordinates))
+    estimates = np.array([e.estimate for e in each])
+    numbers = {name: np.full(len(each), np.nan) for name in FIGURES}
+    binomial = rule.model.stage.family == "binomial"
+    for kind, size in ((is_mean, 1), (~is_mean, family)):
+        rows = kind & ~np.isnan(estimates)
+        found = inference_columns(rule.uncertainty, slopes[rows], estimates[rows], level, size)
+        back = (
+            _SCALES[scale][2] if kind is not is_mean else special.expit if binomial else np.positive
+        )
+        found.update({name: back(found[name]) for name in ("estimate", "conf_low", "conf_high")})
+        if back is np.exp:
+            found["std_error"] = found["std_error"] * found["estimate"]
+        elif back is special.expit:  # no one asks whether a probability is a half
+            found["std_error"] = found["std_error"] * found["estimate"] * (1 - found["estimate"])
+            found["p_value"] = found["p_value"] * np.nan
+        elif binomial:
+            found.update({end: np.clip(found[end], -1, 1) for end in ("conf_low", "conf_high")})
+        for name, values in found.items():
+            numbers[name][rows] = values
+    return numbers
 
 
 def _cells(values: Iterable[Any]) -> np.ndarray:
@@ -89,11 +125,7 @@ def _grid(
             )
         if not values or pd.isna(values).any():
             raise QFormulaError(f"at= needs a value for {name!r}; got {values!r}.")
-    s = parts[0].key[0]
-    later_stages = [part.rule.model.stage for part in record.branches if part.key[0] >= s]
-    afterwards = {name for stage in later_stages for name in stage.treatments}
-    afterwards.update(c for columns in record.trial.outcomes[s:] for c in columns if c not in used)
-    if late := afterwards.intersection(by):
+    if late := record.trial.future(parts[0].key[0]).intersection(by):
         raise QFormulaError(
             f"by= names {listing(late)}, which is not known before this decision, so its subgroups"
             " would not compare like with like. Remove it."
@@ -128,10 +160,13 @@ def _subgroups(table: Table, by: Sequence[str]) -> list[tuple[tuple[Any, ...], I
 
 
 def _branch_effects(
-    record: Record, part: BranchRecord, by: Sequence[str], grid: Mapping[str, list[Any]]
+    record: Record, part: BranchRecord, by: Sequence[str], grid: Mapping[str, list[Any]], scale: str
 ) -> Iterator[_Effect]:
     model, table = part.rule.model, record.eligible_rows(part)
-    weights, labels = record.trial.problem.case_weights[part.branch.eligible], model.options.labels
+    weights, labels = (
+        record.point.batch.row_weights(slice(None))[0, part.branch.eligible],
+        model.options.labels,
+    )
     subgroups = _subgroups(table, by)
     pairs = [(a, None) for a in range(len(labels))] + [
         (b, a) for a, b in combinations(range(len(labels)), 2)
@@ -140,27 +175,48 @@ def _branch_effects(
         setting = dict(zip(grid, map(constant, values), strict=True))
         model.design.require_known_levels(table.assign(setting), set(model.columns) - set(grid))
         found = choices(model.design, model.options, table.assign(setting))
-        identified, p = model.identified(found), len(part.rule.coordinates)
+        identified = model.identified(found)
         for key, members in subgroups:
             for option, versus in pairs:
                 both = [option] if versus is None else [option, versus]
                 open_to = found.allowed[np.ix_(np.array(both), members)].all(axis=0)
-                rows = members[open_to & identified[:, members].any(axis=0)]
+                rows = members[
+                    open_to & identified[:, members].any(axis=0) & (weights[members] > 0)
+                ]
                 if not len(rows):
                     continue
-                offsets = found.design.offset[option, rows]
-                if versus is None:
-                    contrasts = model.basis(found, option, rows)
-                else:
-                    contrasts = model.contrast(found, option, versus, rows)
-                    offsets = offsets - found.design.offset[versus, rows]
                 share = weights[rows] / weights[rows].sum()
-                mean = np.pad(share @ contrasts, (p - contrasts.shape[1], 0))
-                yield _Effect(
-                    (*values, *key),
-                    labels[option],
-                    None if versus is None else labels[versus],
-                    len(rows),
-                    mean if identified[both][:, rows].all() else mean * np.nan,
-                    share @ offsets,
-                )
+                estimate, slope = np.nan, np.zeros(len(part.rule.coordinates))
+                if identified[np.ix_(np.array(both), rows)].all():
+                    estimate, slope = _average(part.rule, found, option, versus, rows, share, scale)
+                other = None if versus is None else labels[versus]
+                yield _Effect((*values, *key), labels[option], other, len(rows), estimate, slope)
+
+
+def _average(
+    rule: Rule,
+    found: Choices,
+    option: int,
+    versus: int | None,
+    rows: Ints,
+    share: Floats,
+    scale: str,
+) -> tuple[float, Floats]:
+    """A mean or a comparison of two means, and its (p,) slope in the coordinates."""
+    if versus is not None and scale == "difference":
+        slopes, leads = rule.lead(found, option, versus, rows)
+        slope = np.pad(share @ slopes, (len(rule.coordinates) - slopes.shape[1], 0))
+        return rule.sign * float(share @ leads), rule.sign * slope
+    if versus is None:
+        scale = "odds-ratio" if rule.model.stage.family == "binomial" else "difference"
+    transform, slope_at, _ = _SCALES[scale]
+    estimate, slope = 0.0, np.zeros(len(rule.coordinates))
+    for sign, which in ((1, option),) if versus is None else ((1, option), (-1, versus)):
+        mean, moves = (share @ part for part in rule.means(found, which, rows))
+        if scale != "difference" and not 0 < mean < (1 if scale == "odds-ratio" else np.inf):
+            raise DataError(
+                f"The mean under {rule.model.options.describe(which)} is {mean:.3g}, which has no"
+                f" {scale}. Use scale='difference'."
+            )
+        estimate, slope = estimate + sign * transform(mean), slope + sign * slope_at(mean) * moves
+    return estimate, slope

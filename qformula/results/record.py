@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Real
 
 import numpy as np
 
-from qformula.arrays import Floats
-from qformula.engine.induction import Induction, full_sample
+from qformula.arrays import Floats, Ints
+from qformula.engine.batch import full_sample
+from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
-from qformula.engine.scores import pooled_sd, silent_directions
+from qformula.engine.scores import Linearised
 from qformula.engine.ties import tie_counts
 from qformula.errors import QFormulaError
 from qformula.formula.table import Table
 from qformula.intervals.choose import intervals
-from qformula.intervals.uncertainty import BranchInterval
-from qformula.results.rule import Rule, resolution
+from qformula.intervals.uncertainty import BranchInterval, EstimatesOnly
+from qformula.results.rule import LearnedRule, Rule, resolution
 from qformula.settings import Settings
 from qformula.trial.branch import Branch
+from qformula.trial.families import check_probabilities
 from qformula.trial.model import choices
 from qformula.trial.omitted import Omission, find_omissions, refuse_clear_omissions
 from qformula.trial.prepare import Trial
@@ -47,7 +50,11 @@ class Record:
         """A stage's branches, by the user's number for it. A one-stage fit needs no number."""
         count = len(self.trial.branches)
         number = 1 if number is None and count == 1 else number
-        if isinstance(number, bool) or number not in range(1, count + 1):
+        if (
+            isinstance(number, bool)
+            or not isinstance(number, Real)
+            or number not in range(1, count + 1)
+        ):
             raise QFormulaError(f"Say which stage: stage= takes 1 to {count}; got {number!r}.")
         return tuple(record for record in self.branches if record.key[0] + 1 == number)
 
@@ -58,35 +65,45 @@ class Record:
     def eligible_rows(self, record: BranchRecord) -> Table:
         return self.trial.table.subset(np.flatnonzero(record.branch.eligible))
 
-    def recommended(self, record: BranchRecord) -> list[int]:
-        """How many of the branch's own people the rule gives each option."""
-        model = record.rule.model
+    def best_options(self, record: BranchRecord) -> Ints:
+        """(n,) what the rule gives the branch's own people; -1 for everyone else."""
+        model, best = record.rule.model, np.full(self.trial.table.n, -1)
         found = choices(model.design, model.options, self.eligible_rows(record))
-        best = record.rule.best(found, model.identified(found))
-        return [int((best == option).sum()) for option in range(len(model.options.values))]
+        best[record.branch.eligible] = record.rule.best(found, model.identified(found))
+        return best
+
+    def regression_weights(self, record: BranchRecord) -> Floats:
+        """(n,) as fitted: case weights, times any for retention or for dWOLS."""
+        solution = self.point.solutions.get(record.key)
+        batch = self.point.batch if solution is None else solution.equation.batch
+        return np.asarray(batch.row_weights(slice(None))[0] * record.branch.fitted)
+
+    def received_chances(self, record: BranchRecord) -> Floats:
+        """The propensity of the option received, for those in the regression."""
+        rows = np.flatnonzero(record.branch.fitted)
+        return self.point.propensity(record.key, slice(None))[record.branch.received[rows], 0, rows]
 
     def residual_noise(self, record: BranchRecord) -> tuple[float, int]:
         """The residual standard deviation, and how many cells were fitted without residuals."""
-        arguments = (
-            self.trial.problem,
-            record.branch.decision.regression,
-            self.point.residuals(record.key),
-        )
-        return pooled_sd(*arguments), len(silent_directions(*arguments))
+        fit = Linearised.of(self.point.solutions[record.key])
+        return fit.sd, len(fit.silent)
 
 
 def analyse(trial: Trial, settings: Settings) -> Record:
     """Fit a prepared trial, and find its intervals."""
     problem = trial.problem
     point = Induction(full_sample(problem), settings.rule).fit()
+    check_probabilities(trial, point)
     omissions = [] if settings.carry == "observed" else find_omissions(trial, point)
     if settings.carry is None:
         refuse_clear_omissions(trial, omissions)
 
-    ties = {key: np.ravel(tie_counts(point, key)) for key in problem.decisions}
+    ties = {
+        key: np.array([np.nan, 1]) if decision.flexible else np.ravel(tie_counts(point, key))
+        for key, decision in problem.decisions.items()
+    }
     pooled = [
-        np.sum([ties[key] for key in ties if key[0] == s], axis=0)
-        for s in range(len(problem.stages))
+        np.sum([ties[k] for k in ties if k[0] == s], axis=0) for s in range(len(problem.stages))
     ]
     shares = tuple(float(tied / total) for tied, total in pooled)
     terms: dict[Key, Floats] = {
@@ -96,15 +113,18 @@ def analyse(trial: Trial, settings: Settings) -> Record:
 
     records = []
     for s, b in problem.decisions:
-        branch, coordinates = trial.branches[s][b], point.solutions[s, b].coefficients[0]
-        rule = Rule(
-            branch.model,
-            trial.gates[s][b],
-            coordinates,
-            trial.sign,
-            resolution(coordinates, problem.n),
-            found[s, b].uncertainty,
-        )
+        branch, gate = trial.branches[s][b], trial.gates[s][b]
+        if (s, b) in point.learned:
+            fitted = point.learned[s, b].models[0]
+            rule: Rule = LearnedRule(
+                branch.model, gate, np.zeros(0), trial.sign, 0, EstimatesOnly(), fitted
+            )
+        else:
+            coordinates = point.solutions[s, b].coefficients[0]
+            rounding = resolution(coordinates, problem.n)
+            rule = Rule(
+                branch.model, gate, coordinates, trial.sign, rounding, found[s, b].uncertainty
+            )
         share = float(ties[s, b][0] / ties[s, b][1])
         records.append(
             BranchRecord((s, b), branch, rule, trial.rosters[s].branches[b], share, found[s, b])

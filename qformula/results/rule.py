@@ -8,13 +8,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from qformula.arrays import Floats, Ints, Mask, distinct_rows
 from qformula.engine.ties import RESOLUTION
 from qformula.errors import DataError, listing
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.table import Table
-from qformula.intervals.uncertainty import Inference, Uncertainty
+from qformula.formula.values import is_missing
+from qformula.intervals.uncertainty import Uncertainty
 from qformula.trial.eligibility import assign_branches
 from qformula.trial.model import Choices, Model, choices
 from qformula.trial.options import Option
@@ -33,38 +35,54 @@ class Rule:
     resolution: float  # a smaller gap between options is rounding error
     uncertainty: Uncertainty
 
-    def infer(
-        self, contrasts: Floats, offsets: Floats | float, level: float
-    ) -> tuple[Floats, Inference]:
-        """Estimates and intervals, on the outcome's own scale, for (c, p or q) contrasts."""
-        signed = self.sign * contrasts
-        estimates = signed @ self.coordinates[-contrasts.shape[1] :] + offsets
-        return estimates, self.uncertainty.infer(signed, estimates, level)
+    def means(self, found: Choices, option: Ints | int, rows: Ints) -> tuple[Floats, Floats]:
+        """Q-values under an option, and their (rows, p) slopes in the coordinates."""
+        slopes = self.sign * self.model.basis(found, option, rows)
+        values = slopes @ self.coordinates + found.design.offset[option, rows]
+        if self.model.stage.family != "binomial":
+            return values, slopes
+        values = special.expit(values)
+        return values, slopes * (values * (1 - values))[:, None]
 
     def q_values(self, found: Choices) -> Floats:
         """(options, rows); NaN for an option that is not allowed or not identified."""
-        rows = np.arange(found.allowed.shape[1])
-        values = [
-            self.sign * (self.model.basis(found, option, rows) @ self.coordinates) + offset
-            for option, offset in enumerate(found.design.offset)
-        ]
-        return np.where(self.model.identified(found), values, np.nan)
+        identified = self.model.identified(found)
+        values = np.full(identified.shape, np.nan)
+        for option, known in enumerate(identified):
+            values[option, known] = self.means(found, option, np.flatnonzero(known))[0]
+        return values
 
     def lead(
-        self, found: Choices, option: Ints | int, other: Ints, rows: Ints
+        self, found: Choices, option: Ints | int, other: Ints | int, rows: Ints
     ) -> tuple[Floats, Floats]:
-        """How much better `option` is than `other`: (rows, q) contrasts, and (rows,) estimates."""
-        contrasts = self.model.contrast(found, option, other, rows)
-        offsets = found.design.offset[option, rows] - found.design.offset[other, rows]
-        leads = contrasts @ self.coordinates[-contrasts.shape[1] :] + self.sign * offsets
+        """How much better `option` is than `other`: (rows, p or q) slopes, and (rows,) estimates."""
+        if self.model.stage.family == "binomial" or not len(self.coordinates):
+            (q, slopes), (q_other, others) = (self.means(found, o, rows) for o in (option, other))
+            contrasts, leads = self.sign * (slopes - others), self.sign * (q - q_other)
+        else:  # main effects cancel exactly, however far from zero they lie
+            contrasts = self.model.contrast(found, option, other, rows)
+            offsets = found.design.offset[option, rows] - found.design.offset[other, rows]
+            leads = contrasts @ self.coordinates[-contrasts.shape[1] :] + self.sign * offsets
         return contrasts, np.where(np.abs(leads) <= self.resolution, 0, leads)
 
     def best(self, found: Choices, identified: Mask) -> Ints:
         """Each row's best option, the first listed if they tie; -1 if none is identified."""
-        best, rows = identified.argmax(axis=0), np.arange(identified.shape[1])
+        best = identified.argmax(axis=0)
         for option in range(1, len(identified)):
-            best[identified[option] & (self.lead(found, option, best, rows)[1] > 0)] = option
+            rows = np.flatnonzero(identified[option] & (best < option))
+            best[rows[self.lead(found, option, best[rows], rows)[1] > 0]] = option
         return np.where(identified.any(axis=0), best, -1)
+
+
+@dataclass(frozen=True)
+class LearnedRule(Rule):
+    """A Q-function with no coordinates, and so no intervals."""
+
+    fitted: Any
+
+    def means(self, found: Choices, option: Ints | int, rows: Ints) -> tuple[Floats, Floats]:
+        values = np.ravel(self.fitted.predict(found.at(option, rows))) if len(rows) else np.zeros(0)
+        return values, np.zeros((len(rows), 0))
 
 
 def resolution(coordinates: Floats, n: int) -> float:
@@ -72,10 +90,12 @@ def resolution(coordinates: Floats, n: int) -> float:
 
 
 def by_branch(rules: Sequence[Rule], table: Table) -> Iterator[tuple[Rule, Ints, Choices]]:
-    """Each branch's rows. New patients who come without the columns of a lone branch's `eligible`
-    are taken to face its decision."""
+    """Each branch's rows. New patients who come without the columns of a lone branch's `eligible`,
+    or with only its treatment and that still blank, are taken to face its decision."""
     deciding = [name for name, seen in rules[0].gate.columns.items() if seen["kind"] != "built-in"]
-    if len(rules) == 1 and not any(name in table for name in deciding):
+    undecided = [name for name in rules[0].model.options.treatments if name in deciding]
+    blank = [name for name in undecided if name in table and is_missing(table[name]).all()]
+    if len(rules) == 1 and not any(name in table and name not in blank for name in deciding):
         assigned: Ints = np.zeros(table.n, dtype=int)
     else:
         stages, gates = [rule.model.stage for rule in rules], [rule.gate for rule in rules]
@@ -156,4 +176,6 @@ def _advantage(
             standing[rival, rows] = ~(low > 0)
     # Against an option that the data cannot identify, the advantage is unknown.
     figures[:, (n_rivals < 1) | (found.allowed & ~identified).any(axis=0)] = np.nan
+    if rule.model.stage.family == "binomial":
+        np.clip(figures, -1, 1, out=figures)
     return figures, standing

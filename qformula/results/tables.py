@@ -25,14 +25,24 @@ def stacked(
         frame["branch"] = np.repeat(names, sizes)
     for name in parts[0][1]:
         frame[name] = np.concatenate([columns[name] for _, columns in parts])
-    return pd.DataFrame(frame)
+    table = pd.DataFrame(frame)
+    table.attrs["level"] = record.settings.level  # for pooling
+    return table
 
 
 def coefficients(part: BranchRecord, level: float) -> dict[str, Any]:
     """A branch's terms in the formula's order. An aliased term's figures are NaN, as in R."""
     model = part.rule.model
+    if model.stage.learner is not None:
+        return {
+            "term": np.zeros(0, str),
+            "role": np.zeros(0, str),
+            **dict.fromkeys(FIGURES, np.zeros(0)),
+        }
     estimated = ~np.isnan(model.coefficient_map[:, 0])
-    estimates, inference = part.rule.infer(model.coefficient_map[estimated], 0, level)
+    contrasts = part.rule.sign * model.coefficient_map[estimated]
+    estimates = contrasts @ part.rule.coordinates
+    inference = part.rule.uncertainty.infer(contrasts, estimates, level)
     figures: Floats = np.full((len(FIGURES), len(estimated)), np.nan)
     figures[:, estimated] = [estimates, *inference]
     return {
@@ -55,7 +65,7 @@ def glance(record: Record) -> pd.DataFrame:
             "n_eligible": total(part.groups),
             "n_fit": total(part.groups, "fitted"),
             "n_predicted": total(part.groups, "predicted", "imputed"),
-            "n_dropped": total(part.groups, "dropped"),
+            "n_dropped": total(part.groups, "dropped", "reweighted"),
             "n_not_eligible": total(roster.not_eligible),
             "n_unknown": total(roster.unknown),
             "n_imputed": total(part.groups, "imputed"),
@@ -64,6 +74,7 @@ def glance(record: Record) -> pd.DataFrame:
             "resample_size": interval.resample_size or record.trial.problem.n_units,
             "xi": np.nan if interval.xi is None else interval.xi,
             "n_lost_cell": interval.n_restored,
+            "n_separated": interval.n_separated,
         }
         rows.append((part, {name: [value] for name, value in row.items()}))
     return stacked(record, rows)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from qformula.arrays import Floats
 from qformula.engine.resampling import run_all, stream
 from qformula.errors import DataError, QFormulaError, require_choice
 from qformula.fit import Fit
-from qformula.qlearning import qlearn
+from qformula.qlearning import METHODS, OPTIONS
 from qformula.report.layout import Block, Grid, Heading, Lines, Report, number
 from qformula.results.tables import coefficients
 from qformula.settings import require_count, require_jobs, seed_from
@@ -92,6 +91,7 @@ def study(
     n: int | Iterable[int] | None = None,
     *,
     n_datasets: int = 1000,
+    method: str = "qlearn",
     regret: bool = True,
     measures: Measures | None = None,
     rng: Any = None,
@@ -108,6 +108,8 @@ def study(
         The number of people, or several numbers to compare when planning a trial's size.
     n_datasets
         How many data sets of each size.
+    method
+        ``"qlearn"``, ``"dwols"`` or ``"gest"``. The truth is always that of `qlearn`.
     regret
         Whether to find each learned rule's shortfall from the optimal value.
     measures
@@ -124,13 +126,19 @@ def study(
     for size in sizes or [0]:
         require_count("n", size, 1, limits.SIMULATED_PEOPLE)
     for name in options:
-        require_choice("option", name, list(inspect.signature(qlearn).parameters)[2:])
+        require_choice("option", name, OPTIONS)
+    require_choice("method", method, METHODS)
     if options.get("maximize", design.maximize) != design.maximize:
         raise QFormulaError("Set maximize= on the Scenario, since its truth depends on it.")
-    seed, truth = seed_from(rng), design.truth(options.get("carry") or "fitted")
+    seed, truth = (
+        seed_from(rng),
+        design.truth(options.get("carry") or ("fitted" if method == "qlearn" else "observed")),
+    )
     branches = truth["branch"].fillna("") if "branch" in truth else [""] * len(truth)
     keys = list(zip(truth["stage"], branches, truth["term"], strict=True))
-    work = partial(_repeat, design, {**design.options, **options}, keys, regret, measures, seed)
+    work = partial(
+        _repeat, design, method, {**design.options, **options}, keys, regret, measures, seed
+    )
 
     tables, overall, refusals = [], [], Counter[str]()
     for size in sizes:
@@ -151,6 +159,8 @@ def study(
         }
         for name, values in pd.DataFrame([run[1] for run in fitted]).astype(float).items():
             row[name], row[f"{name}_mcse"] = values.mean(), values.sem()
+            if values.isna().any():
+                row[f"n_without_{name}"] = int(values.isna().sum())
         overall.append(row)
     return Study(
         design,
@@ -163,6 +173,7 @@ def study(
 
 def _repeat(
     design: Scenario,
+    method: str,
     options: Mapping[str, Any],
     keys: list[tuple[int, str, str]],
     regret: bool,
@@ -177,12 +188,16 @@ def _repeat(
         rng = stream(seed, n, dataset)
         data = design.generate(n, rng)
         try:
-            fit = qlearn(design.stages, data, rng=rng, **options)
-            other = {"regret": design.regret(fit)} if regret else {}
+            fit = METHODS[method](design.stages, data, rng=rng, **options)
         except QFormulaError as refusal:
             runs.append(str(refusal))
             continue
-        found = {}
+        found, other = {}, {}
+        if regret:
+            try:
+                other = {"regret": design.regret(fit)}
+            except DataError:  # the rule cannot be applied to a level that its data set lacked
+                other = {"regret": np.nan}
         for part in fit._record.branches:
             table, branch = coefficients(part, fit.settings.level), part.rule.model.branch or ""
             rows = zip(

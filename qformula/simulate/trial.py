@@ -19,7 +19,15 @@ from qformula.qlearning import qlearn
 from qformula.results.rule import by_branch
 from qformula.settings import require_count, seed_from
 from qformula.simulate.population import WEIGHT, Population, as_frame, as_table, population
-from qformula.simulate.variables import Choice, Computed, Normal, Parameter, Variable, evaluate
+from qformula.simulate.variables import (
+    Choice,
+    Computed,
+    Normal,
+    Parameter,
+    Variable,
+    evaluate,
+    require_fixed,
+)
 from qformula.trial.stage import Stage, Stages, as_branches
 
 _ROWS_FOR_TRUTH = 2**18
@@ -73,6 +81,11 @@ class Scenario:
         for name in (name for stage in self._branches for name in stage.treatments):
             if not isinstance(self.variables.get(name), Choice):
                 raise QFormulaError(f"The treatment {name!r} must be a Choice among the variables.")
+        trees = [
+            tree for stage in self._branches for tree in (*stage.sides, stage.condition) if tree
+        ]
+        for tree in trees:
+            require_fixed(tree)
         for name in self.missing:
             if name not in self.variables:
                 raise QFormulaError(f"missing= names {name!r}. {suggestion(name, self.variables)}")
@@ -104,8 +117,16 @@ class Scenario:
             chance = evaluate(self.sampling, as_table(columns, pool))
             if not (chance > 0).all():
                 raise QFormulaError(f"sampling={self.sampling!r} must be positive for everyone.")
-            kept = np.flatnonzero(generator.random(pool) < chance * n / chance.sum())
-            columns = {name: take(c, kept) for name, c in {**columns, "weight": 1 / chance}.items()}
+            recruited = chance * n / chance.sum()
+            while recruited.max() > 1 + 1e-9:  # nobody can be recruited twice, so others make it up
+                certain = recruited >= 1
+                recruited = np.where(
+                    certain, 1, chance * (n - certain.sum()) / chance[~certain].sum()
+                )
+            kept = np.flatnonzero(generator.random(pool) < recruited)
+            columns = {
+                name: take(c, kept) for name, c in {**columns, "weight": 1 / recruited}.items()
+            }
             n = len(kept)
         frame, table = as_frame(columns), as_table(columns, n)
         for name, chance_missing in self.missing.items():

@@ -13,8 +13,9 @@ import numpy as np
 from qformula.arrays import Floats, Ints
 from qformula.errors import QFormulaError, listing
 from qformula.formula.evaluate import Evaluator
-from qformula.formula.syntax import Node, names, parse
+from qformula.formula.syntax import Call, Constant, Node, deparse, names, parse, walk
 from qformula.formula.table import Table
+from qformula.formula.transforms import LEARNED_FUNCTIONS
 from qformula.formula.values import Column, from_labels
 
 Parameter = float | str
@@ -22,7 +23,25 @@ Parameter = float | str
 
 @lru_cache(maxsize=1024)
 def _tree(parameter: Parameter) -> Node:
-    return parse(str(parameter))
+    return require_fixed(parse(str(parameter)))
+
+
+def require_fixed(tree: Node) -> Node:
+    """A centre, knot or break taken from the data would give each data set a truth of its own."""
+    for node in walk(tree):
+        if not isinstance(node, Call):
+            continue
+        name = node.function.rpartition("::")[2].removeprefix("np.")
+        settings = [*node.args[1:], *dict(node.keywords).values()]
+        counted_breaks = name == "cut" and bool(settings) and isinstance(settings[0], Constant)
+        if counted_breaks or (
+            name in (*LEARNED_FUNCTIONS, "std") and "raw" not in dict(node.keywords)
+        ):
+            raise QFormulaError(
+                f"{deparse(node)} depends on the sample, so it has no fixed truth. In a Scenario,"
+                " write its numbers out, as in I(x - 0.5), I(x^2) or cut(x, c(-Inf, 0, Inf))."
+            )
+    return tree
 
 
 def evaluate(parameter: Parameter, table: Table) -> Floats:

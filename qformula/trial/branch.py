@@ -7,20 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from qformula.arrays import Floats, Ints, Mask
-from qformula.engine.problem import Decision, Regression
-from qformula.engine.whitening import LM_TOLERANCE, whiten
+from qformula.engine.problem import Decision, Flexible, Regression
+from qformula.engine.whitening import whiten
 from qformula.errors import DataError, listing, people
-from qformula.formula.design import Design, learn
+from qformula.formula.design import learn
 from qformula.formula.evaluate import Evaluator
-from qformula.formula.syntax import Call, deparse
 from qformula.formula.table import Table
 from qformula.formula.terms import Terms
+from qformula.settings import Settings
+from qformula.trial.conditioning import check_not_rounded_away, distances_from_zero, tolerance
 from qformula.trial.model import Choices, Model, choices
 from qformula.trial.options import check_options, find_options
 from qformula.trial.stage import Stage
-
-# A column this many standard deviations from zero loses its products to rounding.
-_FAR = 1e4
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class Branch:
     history_known: Mask
     predicted: Mask  # at least one option's Q-value is identified
     restricted: Mask  # predicted, but some allowed option's Q-value is not identified
-    slots: Ints  # (k, n) the option in each of the decision's slots
+    allowed: Mask  # (options, n) by options= alone, whatever else is missing
 
     @property
     def fitted(self) -> Mask:
@@ -50,7 +48,7 @@ def build_branch(
     eligible: Mask,
     response: Floats,
     weights: Floats,
-    sign: int,
+    settings: Settings,
 ) -> Branch:
     """Learn a branch's model. `response` is NaN for anyone who cannot be in its regression."""
     rows = np.flatnonzero(eligible)
@@ -76,15 +74,16 @@ def build_branch(
     fitted = np.flatnonzero(usable & history_known & found.design.complete()[own])
     observed = found.at(received[fitted], fitted)
 
-    distances = _distances_from_zero(design, table)
+    distances = distances_from_zero(design, table)
     tailoring = design.involving(stage.treatments)
     whitening = whiten(
         observed * np.sqrt(weights[rows[fitted], None]),
         priority=np.argsort(np.argsort(tailoring, kind="stable")),
-        tolerance=LM_TOLERANCE / max(distances.values(), default=1) ** 2,
+        tolerance=tolerance(distances),
     )
     model = Model(stage, name, design, options, whitening)
-    _check_estimable(model, len(fitted), distances)
+    _check_estimable(model, len(fitted))
+    check_not_rounded_away(design, np.isnan(model.coefficient_map.sum(axis=1)), distances)
     identified = model.identified(found)
     identified[received[fitted], fitted] = True
     available = identified.sum(axis=0)
@@ -102,15 +101,25 @@ def build_branch(
     members = rows[fitted]
     slots, base, contrasts, shares, offsets = _by_slot(model, found, identified)
     own_offset = found.design.offset[received[fitted], fitted]
+    sign, flexible = settings.sign, None
+    if stage.learner is not None:
+        features = [spread(np.nan_to_num(found.at(slot, own[1]))) for slot in slots]
+        flexible = Flexible(stage.learner, np.array(features), sign, settings.seed)
+    regression = Regression(
+        spread(np.ones(len(members), bool), members),
+        spread(whitening.apply(observed), members),
+        floor=min(sign, 0) if stage.family == "binomial" else None,
+    )
     decision = Decision(
-        Regression(
-            spread(np.ones(len(members), bool), members), spread(whitening.apply(observed), members)
-        ),
-        spread(sign * (response[members] - own_offset), members),
-        spread(base),
-        np.stack([spread(contrast).T for contrast in contrasts]).transpose(0, 2, 1),
-        spread(shares.T).T,
-        spread(sign * offsets.T).T if design.offsets else None,
+        regression=regression,
+        response=spread(sign * (response[members] - own_offset), members),
+        base=spread(base),
+        contrasts=np.stack([spread(contrast).T for contrast in contrasts]).transpose(0, 2, 1),
+        shares=spread(shares.T).T,
+        offsets=spread(sign * offsets.T).T if design.offsets else None,
+        slots=spread(slots.T).T,
+        received=spread((slots == received).argmax(axis=0)),
+        flexible=flexible,
     )
     return Branch(
         model,
@@ -120,7 +129,7 @@ def build_branch(
         spread(history_known),
         spread(available > 0),
         spread((available > 0) & (available < found.allowed.sum(axis=0))),
-        spread(slots.T).T,
+        spread(options.allowed(table, evaluator).T).T,
     )
 
 
@@ -143,39 +152,10 @@ def _by_slot(
     return slots, base, contrasts, in_use / np.maximum(available, 1), offsets
 
 
-def _distances_from_zero(design: Design, table: Table) -> dict[str, float]:
-    """For numeric columns whose mean is large beside their range, the ratio of the two."""
-    distances = {}
-    for name in design.columns:
-        if isinstance(values := table[name], np.ndarray):
-            low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-            if 0 < high - low < abs(low):
-                distances[name] = abs(low) / (high - low)
-    return distances
-
-
-def _check_estimable(model: Model, n_fit: int, distances: dict[str, float]) -> None:
-    design, rank = model.design, len(model.whitening.kept)
-    if n_fit <= rank:
+def _check_estimable(model: Model, n_fit: int) -> None:
+    if n_fit <= len(model.whitening.kept) and model.stage.learner is None:
         raise DataError(
-            f"The regression has {people(n_fit)} for {len(design.products)} coefficients, which"
-            " leaves nothing to estimate the noise from. Use fewer terms, and check that no"
+            f"The regression has {people(n_fit)} for {len(model.design.products)} coefficients,"
+            " which leaves nothing to estimate the noise from. Use fewer terms, and check that no"
             " identifier is in the formula."
         )
-    far = {name for name, distance in distances.items() if distance > _FAR}
-    if not (design.involving(far) & np.isnan(model.coefficient_map).any(axis=1)).any():
-        return
-    for label, product in zip(design.labels, design.products, strict=True):
-        variables = [design.variables[part.variable] for part in product]
-        parts = [v for v in variables if far.intersection(v.columns) and not v.levels]
-        if len(parts) > 1 or any(_is_uncentred_call(variable.node) for variable in parts):
-            name = min(far.intersection(parts[0].columns))
-            raise DataError(
-                f"{label} is lost to rounding, because {name!r} is so far from zero beside its"
-                f" spread. Centre it: write scale({name}), or for a square poly({name}, 2)."
-            )
-
-
-def _is_uncentred_call(node: object) -> bool:
-    centring = ("scale", "center", "standardize", "ns", "bs", "cr", "cc", "poly")
-    return isinstance(node, Call) and (node.function not in centring or "raw" in deparse(node))

@@ -21,14 +21,19 @@ def plan_imputations(
     options = anchor.model.options
     arms = (anchor.received[:, None] == np.arange(len(options.values))).astype(float)
     plans = []
-    # Someone alone in a rare level has no donor like them, and gets the mean of their arm's donors.
-    for design in (anchor.decision.regression.basis, arms) if donors.any() else ():
+    # Someone alone in a rare level, or far from a few donors, would be predicted with more noise
+    # than one person has. They get the mean of their arm's donors instead.
+    bases = ((anchor.decision.regression.basis, 1 + 1e-6), (arms, np.inf))
+    for design, most_leverage in bases if donors.any() else ():
         whitening = whiten(
             design[donors] * np.sqrt(weights[donors, None]), tolerance=1e-5, least_norm=1
         )
-        covered = recipients & whitening.identifies(design)
+        basis = whitening.apply(design)
+        leverage = (
+            (basis @ (basis[donors].T @ (basis[donors] * weights[donors, None] ** 2))) * basis
+        ).sum(axis=1)
+        covered = recipients & whitening.identifies(design) & (leverage <= most_leverage)
         if covered.any():
-            basis = whitening.apply(design)
             regression = Regression(donors, basis * donors[:, None])
             plans.append(Imputation(regression, basis * covered[:, None]))
         recipients = recipients & ~covered

@@ -77,7 +77,7 @@ class Model:
     def identified(self, found: Choices) -> Mask:
         """(options, rows): the allowed options whose Q-value the data identify."""
         identified = found.allowed & found.design.complete()
-        if len(self.whitening.aliased):
+        if len(self.whitening.aliased) and self.stage.learner is None:
             for option, known in enumerate(identified):
                 rows = np.flatnonzero(known)
                 known[rows] = self.whitening.identifies(found.at(option, rows))

@@ -12,6 +12,7 @@ from scipy import special
 from qformula.arrays import sum_by
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
+from qformula.engine.scores import Linearised
 from qformula.engine.whitening import whiten
 from qformula.errors import QFormulaError, listing
 from qformula.trial.branch import Branch
@@ -33,9 +34,9 @@ class Omission:
 def find_omissions(trial: Trial, point: Induction) -> list[Omission]:
     """The omissions for which there is at least weak evidence."""
     found = []
-    for key in trial.problem.decisions:
+    for key in (key for key, decision in trial.problem.decisions.items() if not decision.flexible):
         for s, stage in enumerate(trial.branches[: key[0]]):
-            for earlier in stage:
+            for earlier in (branch for branch in stage if not branch.decision.flexible):
                 terms, p_value = _score_test(trial, point, key, earlier)
                 if p_value < MENTION_BELOW:
                     found.append(Omission(key, s, terms, p_value))
@@ -53,7 +54,11 @@ def _score_test(
     problem = trial.problem
     own, other = problem.decisions[key].regression, earlier.decision.regression
     rows = own.members & other.members
-    root = np.sqrt(problem.case_weights[rows, None])
+    if not rows.any():
+        return (), 1.0
+    fit = Linearised.of(point.solutions[key])
+    root = (np.sqrt(fit.weights) * fit.spread)[rows, None]
+    root /= np.sqrt(np.mean(root**2))
     both = np.hstack([own.basis[rows], other.basis[rows]]) * root
     whitening = whiten(both, tolerance=1e-5, least_norm=1)
     position = whitening.kept - (both.shape[1] - earlier.decision.n_tailoring)
@@ -61,7 +66,7 @@ def _score_test(
     if not omitted.any():
         return (), 1.0
     basis = whitening.apply(both)
-    residuals = point.residuals(key)[rows] * root[:, 0]
+    residuals = fit.residuals[rows] / fit.spread[rows] ** 2 * root[:, 0]
     residuals -= basis[:, ~omitted] @ (residuals @ basis[:, ~omitted])
     scores = basis[:, omitted] * residuals[:, None]
     if problem.clusters is not None:

@@ -14,6 +14,7 @@ from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Node
 from qformula.formula.table import Table
 from qformula.formula.terms import expand
+from qformula.settings import Settings
 from qformula.trial.branch import Branch, build_branch
 from qformula.trial.checks import check_missing_treatment, check_right_side
 from qformula.trial.eligibility import NOT_ELIGIBLE, UNKNOWN, assign_branches
@@ -29,11 +30,31 @@ class Trial:
     table: Table
     branches: tuple[tuple[Branch, ...], ...]
     gates: tuple[tuple[Evaluator, ...], ...]  # what evaluates each branch's `eligible`
+    assigned: Ints  # (stages, n) each person's branch, or NOT_ELIGIBLE, or UNKNOWN
     rewards: Floats  # (stages, n) on the outcome's own scale; NaN where missing
     outcomes: tuple[set[str], ...]  # the columns on each stage's left sides
     rosters: tuple[Roster, ...]
     problem: Problem
     sign: int  # -1 if the outcome is minimised: the engine always maximises
+
+    def previous(self, s: int) -> Ints:
+        """(n,) a code for the last treatment that each person had before stage `s`; -1 if none."""
+        codes, start = np.full(self.table.n, -1), 0
+        for branch in (branch for stage in self.branches[:s] for branch in stage):
+            codes[branch.received >= 0] = start + branch.received[branch.received >= 0]
+            start += len(branch.allowed)
+        return codes
+
+    def future(self, s: int) -> set[str]:
+        """The columns that are not yet known when stage `s` decides, as far as the stages show."""
+        branches = [(t, branch.model) for t, stage in enumerate(self.branches) for branch in stage]
+        gates = [(t, set(gate.columns)) for t, stage in enumerate(self.gates) for gate in stage]
+        known = {name for t, model in branches if t <= s for name in model.columns}
+        known.update(*(columns for t, columns in gates if t <= s), *self.outcomes[:s])
+        later = set[str]().union(*self.outcomes[s:], *(columns for t, columns in gates if t > s))
+        return (later - known) | {
+            name for t, m in branches if t >= s for name in m.stage.treatments
+        }
 
 
 @dataclass(frozen=True)
@@ -49,9 +70,9 @@ class _Entry:
         return self.stages[b].eligible if len(self.stages) > 1 else None
 
 
-def prepare(
-    stages: Stages, table: Table, *, maximize: bool, weights: str | None, cluster: str | None
-) -> Trial:
+def prepare(stages: Stages, table: Table, settings: Settings, absent: Mask | None = None) -> Trial:
+    """`absent` marks people who left the study, and for whom others' weights will stand."""
+    weights, cluster, sign = settings.weights, settings.cluster, settings.sign
     specs = as_branches(stages)
     if not table.n:
         raise DataError("The data have no rows.")
@@ -59,22 +80,23 @@ def prepare(
     case_weights = None if weights is None else read_weights(table, weights)
     clusters = None if cluster is None else read_clusters(table, cluster)
     row_weights = np.ones(table.n) if case_weights is None else case_weights
-    sign = 1 if maximize else -1
+    gone = np.zeros(table.n, dtype=bool) if absent is None else absent
 
     built: list[tuple[Branch, ...]] = []
     arrays, rosters = [], []
     for s, entry in enumerate(entries):
-        lost = np.zeros(table.n, dtype=bool)  # of unknown eligibility at a later stage
+        lost = gone.copy()  # and those of unknown eligibility at a later stage
         for later in entries[s + 1 :]:
             lost |= later.assigned == UNKNOWN
         branches = tuple(
-            _build(entries, s, b, table, lost, row_weights, sign) for b in range(len(entry.stages))
+            _build(entries, s, b, table, lost, row_weights, settings)
+            for b in range(len(entry.stages))
         )
         with located(place(s)):
             if clusters is not None:
                 for branch in branches:
                     check_replicated(branch, clusters)
-            stage, roster = _account(entry, branches, built, table, lost, row_weights, sign)
+            stage, roster = _account(entry, branches, built, table, lost, gone, row_weights, sign)
         built.append(branches)
         arrays.append(stage)
         rosters.append(roster)
@@ -82,7 +104,17 @@ def prepare(
     gates = tuple(entry.gates for entry in entries)
     rewards = np.array([np.fmax.reduce([r.values for r in e.rewards.values()]) for e in entries])
     outcomes = tuple({c for r in e.rewards.values() for c in r.columns} for e in entries)
-    return Trial(table, tuple(built), gates, rewards, outcomes, tuple(rosters), problem, sign)
+    return Trial(
+        table,
+        tuple(built),
+        gates,
+        np.array([e.assigned for e in entries]),
+        rewards,
+        outcomes,
+        tuple(rosters),
+        problem,
+        sign,
+    )
 
 
 def _enter(s: int, stages: tuple[Stage, ...], table: Table) -> _Entry:
@@ -99,7 +131,13 @@ def _enter(s: int, stages: tuple[Stage, ...], table: Table) -> _Entry:
 
 
 def _build(
-    entries: Sequence[_Entry], s: int, b: int, table: Table, lost: Mask, weights: Floats, sign: int
+    entries: Sequence[_Entry],
+    s: int,
+    b: int,
+    table: Table,
+    lost: Mask,
+    weights: Floats,
+    settings: Settings,
 ) -> Branch:
     entry = entries[s]
     stage = entry.stages[b]
@@ -131,7 +169,7 @@ def _build(
             entry.assigned == b,
             np.where(lost, np.nan, reward.values),
             weights,
-            sign,
+            settings,
         )
 
 
@@ -141,6 +179,7 @@ def _account(
     earlier: Sequence[Sequence[Branch]],
     table: Table,
     lost: Mask,
+    gone: Mask,
     weights: Floats,
     sign: int,
 ) -> tuple[StageArrays, Roster]:
@@ -166,6 +205,9 @@ def _account(
                 )
         return imputed + group(lacking & ~needed, reason, "dropped", table, columns)
 
+    def left(among: Mask, columns: Sequence[str]) -> list[Group]:
+        return group(among & gone, "not followed throughout", "reweighted", table, columns)
+
     counted = []
     for branch in branches:
         model, present = branch.model, branch.eligible & ~lost
@@ -189,7 +231,8 @@ def _account(
                 "no one like them in the regression",
                 unfitted,
             ),
-            *group(branch.eligible & lost, "later eligibility unknown", "dropped", table),
+            *group(branch.eligible & lost & ~gone, "later eligibility unknown", "dropped", table),
+            *left(branch.eligible, [*unfitted, *history]),
         ))  # fmt: skip
 
     others, reward = entry.assigned == NOT_ELIGIBLE, next(iter(entry.rewards.values()))
@@ -200,12 +243,15 @@ def _account(
             *without_value(
                 others & ~lost & ~passing, passing, "not eligible, reward missing", reward.columns
             ),
-            *group(others & lost, "not eligible, and later unknown", "dropped", table),
+            *group(others & lost & ~gone, "not eligible, and later unknown", "dropped", table),
+            *left(others, reward.columns),
         )
     else:
         not_eligible = (*group(others, "not eligible", "unneeded", table),)
     deciding = [name for gate in entry.gates for name in gate.columns if name in table]
-    unknown = group(entry.assigned == UNKNOWN, "eligibility unknown", "dropped", table, deciding)
+    undecided = entry.assigned == UNKNOWN
+    unknown = group(undecided & ~gone, "eligibility unknown", "dropped", table, deciding)
+    unknown += left(undecided, deciding)
     arrays = StageArrays(
         tuple(branch.decision for branch in branches),
         passing if passing.any() else None,

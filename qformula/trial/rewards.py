@@ -8,7 +8,7 @@ import numpy as np
 from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import DataError, QFormulaError, listing, people
 from qformula.formula.evaluate import Evaluator
-from qformula.formula.syntax import Node, deparse
+from qformula.formula.syntax import Call, Name, Node, deparse
 from qformula.formula.table import Table
 from qformula.trial.eligibility import NOT_ELIGIBLE
 from qformula.trial.stage import Stage
@@ -71,9 +71,22 @@ def check_counted_once(earlier: Reward, later: Reward, later_place: str) -> None
         return
     both = np.abs(earlier.values * later.values) > 0  # two left sides may split people between them
     same_column = len(earlier.columns) == len(later.columns) == 1
-    if both.any() and (same_column or (earlier.values[both] == later.values[both]).all()):
+    twice = [name for name in shared if name in _added(earlier.node) & _added(later.node)]
+    if both.any() and (twice or same_column or (earlier.values[both] == later.values[both]).all()):
         raise QFormulaError(
-            f"The outcome {listing(shared)} is also the left side of {later_place.lower()}. Rewards"
+            f"The outcome {listing(twice or shared)} is also on the left side of {later_place.lower()}. Rewards"
             " add up across stages, so it would count twice. Keep it on the later stage only, and"
             " start this formula with '~'."
         )
+
+
+def _added(node: Node | None) -> set[str]:
+    """The columns that a left side can add as they are: Y1 and Y in ifelse(R, Y1, Y - Y0)."""
+    match node:
+        case Name(name):
+            return {name}
+        case Call("I" | "(" | "+", parts) | Call("ifelse", (_, *parts)):
+            return set[str]().union(*map(_added, parts))
+        case Call("-", (first, _)):
+            return _added(first)
+    return set()

@@ -14,7 +14,7 @@ class Group:
 
     count: int
     reason: str
-    fate: str  # "fitted", "predicted", "passed", "imputed", "dropped" or "unneeded"
+    fate: str  # "fitted", "predicted", "passed", "imputed", "reweighted", "dropped" or "unneeded"
     columns: tuple[tuple[str, int], ...] = ()  # columns responsible, and how many lack each
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from qformula.errors import FormulaError, QFormulaError
+from qformula.errors import FormulaError, QFormulaError, require_choice
 from qformula.formula.evaluate import Functions
-from qformula.formula.syntax import Call, Node, names, parse, split_formula, walk
+from qformula.formula.syntax import Call, Name, Node, names, parse, split_formula, walk
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,16 @@ class Stage:
     options
         The allowed treatments: a list, or ``{condition: list}`` if they differ between people.
         A factorial stage's options are tuples. By default, those seen among the eligible.
+    propensity
+        The chance of each treatment, for methods that need it: ``"equal"``,
+        ``{option: probability}``, a column with the received option's probability, or a one-sided
+        formula to fit by logistic regression.
+    family
+        ``"binomial"`` gives the Q-function a logit link, which keeps it between 0 and 1.
+    learner
+        A scikit-learn regressor to fit in place of a linear model, on the formula's columns.
+    propensity_learner
+        A scikit-learn classifier or regressor to fit the `propensity` formula with.
     functions
         Your own functions for use in the formula and conditions, by name. Each takes arrays and
         returns one value per row.
@@ -38,6 +49,10 @@ class Stage:
     _: KW_ONLY
     eligible: str | None = None
     options: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None
+    propensity: str | Mapping[Any, float] | None = None
+    family: str = "gaussian"
+    learner: Any = None
+    propensity_learner: Any = None
     functions: Functions = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -46,6 +61,9 @@ class Stage:
             object.__setattr__(self, "treatment", tuple(self.treatment))
         object.__setattr__(self, "options", _copied(self.options))
         object.__setattr__(self, "functions", dict(self.functions))
+        if isinstance(self.propensity, Mapping):
+            object.__setattr__(self, "propensity", dict(self.propensity))
+        self._check_fitters()
         columns = self.treatments if isinstance(self.treatment, str | tuple) else ()
         if not columns or not all(isinstance(name, str) for name in columns):
             raise QFormulaError(
@@ -53,6 +71,29 @@ class Stage:
             )
         if len(set(columns)) < len(columns):
             raise QFormulaError(f"treatment lists a column twice: {self.treatment!r}.")
+
+    def _check_fitters(self) -> None:
+        require_choice("family", self.family, ("gaussian", "binomial"))
+        for name in ("learner", "propensity_learner"):
+            given = getattr(self, name)
+            usable = (
+                hasattr(given, "fit") and hasattr(given, "predict") and not isinstance(given, type)
+            )
+            if given is not None and not usable:
+                raise QFormulaError(
+                    f"{name} must be an estimator with fit() and predict(), such as"
+                    f" RandomForestRegressor(); got {given!r}."
+                )
+            object.__setattr__(self, name, deepcopy(given))
+        if self.learner is not None and (self.family != "gaussian" or _classifies(self.learner)):
+            raise QFormulaError(
+                "A Q-function's learner must be a regressor, with family= left out. It will estimate"
+                " probabilities from a 0/1 reward."
+            )
+        if self.propensity_learner is not None and "~" not in str(self.propensity):
+            raise QFormulaError(
+                "propensity_learner needs a formula, such as propensity='~ age + site'."
+            )
 
     @property
     def treatments(self) -> tuple[str, ...]:
@@ -79,8 +120,18 @@ class Stage:
     def names(self) -> set[str]:
         """Every name in the formula, the treatment and the conditions."""
         conditions = map(parse, self.options) if isinstance(self.options, Mapping) else ()
-        nodes = (node for node in (*self.sides, self.condition, *conditions) if node is not None)
+        stated = self.propensity if isinstance(self.propensity, str) else "equal"
+        chance = None if stated == "equal" else parse(stated) if "~" in stated else Name(stated)
+        nodes = (
+            node for node in (*self.sides, self.condition, chance, *conditions) if node is not None
+        )
         return {*self.treatments, *(name for node in nodes for name in names(node))}
+
+
+def _classifies(learner: Any) -> bool:
+    if hasattr(learner, "__sklearn_tags__"):
+        return bool(learner.__sklearn_tags__().estimator_type == "classifier")
+    return getattr(learner, "_estimator_type", None) == "classifier"
 
 
 def _copied(options: Any) -> Any:

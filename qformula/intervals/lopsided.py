@@ -1,0 +1,61 @@
+"""Why the two ends of an interval need different standard errors.
+
+Suppose that one later option is noisier than another, or was given to fewer people. When it is
+underestimated by chance, the quieter one looks best, so an earlier coefficient comes out both too
+low and seemingly precise. Each end therefore takes the standard error that would hold if the later
+coefficients were off in the way that goes with an error on that side.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qformula.arrays import Floats
+from qformula.intervals.comparisons import TINY, Ties
+
+_REACH = 4.5  # in standard errors of the earlier coefficient; set by simulation
+
+
+@dataclass(frozen=True)
+class Lopsidedness:
+    """For one later branch, in its q step coordinates, and an earlier branch's p coefficients."""
+
+    covariance: Floats  # (q, p) of the later error with the earlier one
+    drag: Floats  # (q, p) the part of that which does not come from choosing the best option
+    steps: Floats  # (J, q)
+    changes: (
+        Floats  # (J, q, p) of the earlier coefficients' slopes in the later error, at each step
+    )
+
+    @classmethod
+    def of(
+        cls, ties: Ties, influence: Floats, covariance: Floats, directions: Floats, sds: Floats
+    ) -> Lopsidedness:
+        """From t people's ties and (t, p) influence, for (c, p) directions with these errors."""
+
+        def slopes(chances: Floats) -> Floats:
+            return np.asarray(np.einsum("kt,ktq->qt", chances, ties.slopes) @ influence)
+
+        in_use = np.isfinite(ties.at_estimate)
+        at_estimate = slopes(ties.chances())
+        drag = covariance - at_estimate + slopes(in_use / in_use.sum(axis=0))
+        own = _REACH * directions @ drag.T / (sds[:, None] + TINY)
+        steps = np.vstack([0 * own[:1], own, -own])
+        changes = np.array([slopes(ties.chances(step)) - at_estimate for step in steps])
+        return cls(covariance, drag, steps, changes)
+
+    def extra_variance(self, contrasts: Floats, sds: Floats) -> Floats:
+        """(2, c), for the lower and the upper end of (c, p or q) contrasts: each at the stored step
+        that is nearest to its own."""
+        tail = slice(self.drag.shape[1] - contrasts.shape[1], None)
+        wanted = _REACH * contrasts @ self.drag[:, tail].T / (sds[:, None] + TINY)
+        covariance, extra = contrasts @ self.covariance[:, tail].T, np.zeros((2, len(contrasts)))
+        for end, side in enumerate((-1, 1)):
+            nearest = (side * wanted @ self.steps.T - (self.steps**2).sum(axis=1) / 2).argmax(
+                axis=1
+            )
+            change = np.einsum("cqp,cp->cq", self.changes[nearest, :, tail], contrasts)
+            extra[end] = (change * (2 * covariance + change)).sum(axis=1)
+        return extra

@@ -1,0 +1,64 @@
+"""Drop-out that depends on history: those who stay are weighted to stand for those who left."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from qformula.arrays import Mask
+from qformula.engine.problem import Classes, Key
+from qformula.errors import DataError, QFormulaError, listing, located, people
+from qformula.formula.table import Table
+from qformula.formula.values import is_missing
+from qformula.settings import Settings
+from qformula.trial.eligibility import NOT_ELIGIBLE
+from qformula.trial.nuisance import classes, covariates
+from qformula.trial.prepare import Trial, prepare
+from qformula.trial.stage import Stages, place
+
+
+def observed_at(trial: Trial, s: int) -> Mask:
+    """Who has everything that stage `s` needs."""
+    observed = (trial.assigned[s] == NOT_ELIGIBLE) & (s == 0 or ~np.isnan(trial.rewards[s]))
+    for branch in trial.branches[s]:
+        observed |= branch.history_known & (branch.received >= 0) & ~np.isnan(trial.rewards[s])
+    return np.asarray(observed)
+
+
+def prepare_with_retention(stages: Stages, table: Table, settings: Settings) -> Trial:
+    """Prepare a trial. With `retention`, that shows who left, and it is prepared again without them."""
+    trial = prepare(stages, table, settings)
+    if settings.retention is None:
+        return trial
+    count, given = len(trial.branches), settings.retention
+    formulas = dict(given) if isinstance(given, Mapping) else {count: given}
+    if not formulas or not all(number in range(1, count + 1) for number in formulas):
+        raise QFormulaError(
+            f"retention takes a formula, or {{stage: formula}} for stages 1 to {count}; got {given!r}."
+        )
+    at_risk, stayed = np.ones(table.n, dtype=bool), np.ones(table.n, dtype=bool)
+    models: dict[Key, Classes] = {}
+    for s in range(max(formulas)):
+        stayed = stayed & observed_at(trial, s)
+        if s + 1 in formulas and (stayed != at_risk).any():
+            with located(place(s)):
+                models[-1, len(models)] = _model(trial, s, formulas[s + 1], at_risk, stayed)
+            at_risk = stayed
+    trial = prepare(stages, table, settings, absent=~stayed)
+    return replace(trial, problem=replace(trial.problem, nuisances=models, retention=tuple(models)))
+
+
+def _model(trial: Trial, s: int, formula: str, at_risk: Mask, stayed: Mask) -> Classes:
+    functions = trial.branches[s][0].model.stage.functions
+    found = covariates("retention=", formula, trial.table, at_risk, trial.future(s + 1), functions)
+    if (lacking := at_risk & ~found.known).any():
+        columns = [
+            name for name in found.columns if (is_missing(trial.table[name]) & lacking).any()
+        ]
+        raise DataError(
+            f"retention= needs {listing(columns)}, which is missing for {people(lacking.sum())}. Use"
+            " only what is known of everyone still in the study; for people who leave at different"
+            " times, give {stage: formula}."
+        )
+    allowed = np.ones((2, len(stayed)), dtype=bool)
+    return classes(found, at_risk, stayed.astype(int), allowed, trial.problem.case_weights)

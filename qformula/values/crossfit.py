@@ -1,0 +1,128 @@
+"""Score each person with a rule and models that never saw them.
+
+Cross-fitting removes the optimism of scoring a rule on the rows that trained it. Its usual standard
+error assumes that the rule settles down, which fails when treatments tie: then one fold's noise
+moves the rule that another fold is scored with, and the folds' scores are correlated. That
+covariance is estimated by leaving out each pair of folds, and added.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+
+from qformula.arrays import Floats, Ints, sum_by
+from qformula.engine.batch import Batch
+from qformula.engine.carry import CarryRule
+from qformula.engine.induction import Induction
+from qformula.engine.problem import Problem
+from qformula.engine.resampling import folds, run_all, stream
+from qformula.errors import DataError
+from qformula.settings import Settings
+from qformula.trial.prepare import Trial
+from qformula.values.estimators import model_terms, slots
+from qformula.values.regimes import Regime
+
+_CELLS = 2**21
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    values: Floats  # the learned rule's first, if there is one; then each regime's
+    scores: Floats  # (units, values)
+    instability: float  # the learned rule's further variance
+    n_folds: int
+
+
+def unit_scores(problem: Problem, terms: Floats, weights: Floats) -> Floats:
+    """(units, r) scores for the weighted means of (r, n) terms."""
+    shares = weights / weights.sum()
+    scores = sum_by(problem.units, (terms.T - terms @ shares) * shares[:, None], problem.n_units)
+    if problem.clusters is None:
+        return scores
+    return scores / (1 - sum_by(problem.units, shares, problem.n_units))[:, None]  # as if left out
+
+
+def cross_fit(
+    trial: Trial, settings: Settings, regimes: Sequence[Regime], *, learn: bool
+) -> CrossFit:
+    """Doubly robust values. Several random splits are averaged, unless a learner makes that slow."""
+    problem = trial.problem
+    count, repeats = (5, 1) if problem.first_parametric else (10, 5 if problem.n <= 20_000 else 1)
+    if problem.n_units < count:
+        raise DataError(
+            f"Cross-fitting needs at least {count} people or clusters; there are {problem.n_units}."
+        )
+    tasks = [(trial, settings, regimes, learn, count, repeat) for repeat in range(repeats)]
+    terms, weights, instability = (
+        np.mean(part, axis=0) for part in zip(*run_all(_split, tasks, settings.n_jobs), strict=True)
+    )
+    values = terms @ weights / weights.sum()
+    return CrossFit(values, unit_scores(problem, terms, weights), float(instability), count)
+
+
+def _split(
+    trial: Trial,
+    settings: Settings,
+    regimes: Sequence[Regime],
+    learn: bool,
+    count: int,
+    repeat: int,
+) -> tuple[Floats, Floats, float]:
+    """For one random split: (values, n) terms, (n,) weights, and the folds' summed covariance."""
+    problem, rng = trial.problem, stream(settings.seed, 5, repeat)
+    unit_fold = folds(rng, problem.n_units, count)
+    fold, everyone = unit_fold[problem.units], np.arange(problem.n)
+    base = problem.case_weights * (trial.assigned[0] >= 0)
+
+    def scored(
+        left_out: Sequence[Sequence[int]], which: Sequence[Regime | None]
+    ) -> tuple[Floats, Floats]:
+        """(regimes, B, n) terms and (B, n) weights. None stands for the learned rule."""
+        counts = np.array([~np.isin(unit_fold, some) for some in left_out], dtype=np.uint8)
+        fits = Induction(Batch(problem, counts, rng), settings.rule).fit(
+            0 if learn else len(trial.branches)
+        )
+        weights = np.broadcast_to(
+            base * fits.staying_weights(slice(None)), (len(counts), problem.n)
+        )
+        found = []
+        for regime in which:
+            chosen = _best(fits) if regime is None else slots(trial, regime)
+            same = regime is None and settings.rule.shrinkage is None
+            own = (
+                fits
+                if same
+                else fits.under(CarryRule(observed=settings.rule.observed, regime=chosen))
+            )
+            found.append(model_terms(trial, own, chosen, weights, augment=True))
+        return np.array(found), weights
+
+    which: list[Regime | None] = [None, *regimes] if learn else [*regimes]
+    terms, weights = np.zeros((len(which), problem.n)), np.zeros(problem.n)
+    step = max(1, _CELLS // (problem.n * len(which)))
+    for start in range(0, count, step):
+        found, staying = scored([[k] for k in range(start, min(start + step, count))], which)
+        rows = everyone[(fold >= start) & (fold < start + step)]
+        terms[:, rows], weights[rows] = (
+            found[:, fold[rows] - start, rows],
+            staying[fold[rows] - start, rows],
+        )
+
+    pairs, covariance = list(combinations(range(count), 2)) if learn else [], 0.0
+    step = max(1, _CELLS // problem.n)
+    for start in range(0, len(pairs), step):
+        some = pairs[start : start + step]
+        # How much each fold's score owes to the other fold's being in its training set.
+        owed = sum_by(
+            fold, ((terms[0] - scored(some, [None])[0][0]) * weights / weights.sum()).T, count
+        )
+        covariance += 2 * sum(owed[j, b] * owed[k, b] for b, (j, k) in enumerate(some))
+    return terms, weights, covariance
+
+
+def _best(fits: Induction) -> dict[tuple[int, int], Ints]:
+    return {
+        key: fits.q_values(key, slice(None)).argmax(axis=0) for key in fits.batch.problem.decisions
+    }

@@ -1,0 +1,129 @@
+"""A frame of estimates that remembers how they vary together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Floats
+from qformula.errors import QFormulaError
+from qformula.intervals.bias_aware import t_interval
+from qformula.intervals.freedom import Freedom
+from qformula.intervals.uncertainty import Uncertainty
+from qformula.report.layout import Grid, Lines, Report, p_value, percent, row_of_numbers
+from qformula.results.contrasts import family_size, inference_columns
+
+
+def from_scores(scores: Floats, extra: Floats | float = 0) -> Uncertainty:
+    """t intervals from (units, r) scores, whose squares add up to the variances.
+
+    A variance from heavy-tailed scores has about 2 (sum s^2)^2 / sum s^4 degrees of freedom.
+    """
+    freedom = Freedom.of(np.arange(len(scores)), [scores], np.zeros((scores.shape[1],) * 2))
+    freedom = Freedom(freedom.total, freedom.squares / np.sqrt(2), most=len(scores) - 1)
+    return t_interval(scores.T @ scores + extra, freedom)
+
+
+@dataclass(frozen=True)
+class Joint:
+    """Regimes' values, and their joint uncertainty."""
+
+    names: Sequence[str]
+    values: Floats
+    uncertainty: Uncertainty
+    level: float
+
+    def figures(self, contrasts: Floats, family: int = 1) -> dict[str, Floats]:
+        return inference_columns(
+            self.uncertainty, contrasts, contrasts @ self.values, self.level, family
+        )
+
+
+class Estimates(pd.DataFrame):
+    """A pandas frame with a row per regime or effect, which prints with notes on its method.
+
+    Anything derived from it, such as a slice, is an ordinary frame.
+    """
+
+    _metadata = ["_joint", "_notes"]  # noqa: RUF012
+    _joint: Joint | None
+    _notes: Sequence[str]
+
+    @classmethod
+    def of(
+        cls,
+        columns: Mapping[str, Any],
+        notes: Sequence[str],
+        level: float,
+        joint: Joint | None = None,
+    ) -> Estimates:
+        frame = cls(dict(columns))
+        frame._joint, frame._notes = joint, tuple(notes)
+        frame.attrs["level"] = level
+        return frame
+
+    def summary(self) -> Report:
+        """The table, with what it estimates, the weights' range and the effective sample size."""
+        tail = (1 - self.attrs["level"]) / 2
+        figures = {
+            "estimate": "Estimate",
+            "std_error": "Std. error",
+            "conf_low": percent(tail),
+            "conf_high": percent(1 - tail),
+        }
+        columns = list(self.columns)
+        before, after = (
+            columns[: columns.index("estimate")],
+            columns[columns.index("conf_high") + 1 :],
+        )
+        before = (
+            [name for name in before if name in ("regime", "quantity", "n")]
+            if "regime" in before
+            else before
+        )
+        rows = [
+            [
+                *("" if pd.isna(row[name]) else str(row[name]) for name in before),
+                *row_of_numbers([row[name] for name in figures]),
+                *(p_value(row[name]) if name == "p_value" else str(row[name]) for name in after),
+            ]
+            for row in self.to_dict("records")
+        ]
+        align = "".join(">" if name == "n" else "<" for name in before) + ">" * (4 + len(after))
+        return Report([Grid([*before, *figures.values(), *after], rows, align), Lines(self._notes)])
+
+    def differences(self, adjust: str | None = None) -> pd.DataFrame:
+        """Every regime less every earlier one. ``adjust="bonferroni"`` makes them hold at once."""
+        joint = self._several()
+        pairs, unit = list(combinations(range(len(joint.names)), 2)), np.eye(len(joint.names))
+        contrasts = np.array([unit[b] - unit[a] for a, b in pairs])
+        frame = pd.DataFrame({
+            "regime": [joint.names[b] for _, b in pairs],
+            "versus": [joint.names[a] for a, _ in pairs],
+            **joint.figures(contrasts, family_size(adjust, len(pairs))),
+        })  # fmt: skip
+        frame.attrs["level"] = joint.level
+        return frame
+
+    def overall_test(self) -> pd.DataFrame:
+        """The test that all the regimes have the same value."""
+        joint = self._several()
+        contrasts = np.diff(np.eye(len(joint.names)), axis=0)
+        found = joint.uncertainty.joint_p_value(contrasts, contrasts @ joint.values)
+        return pd.DataFrame({"df": [len(contrasts)], "p_value": [found]})
+
+    def _several(self) -> Joint:
+        if self._joint is None or len(self._joint.names) < 2:
+            raise QFormulaError("This needs several regimes. Pass regime_value() a list of them.")
+        return self._joint
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self.to_string(), Lines(getattr(self, "_notes", ())).as_text()])
+
+    def _repr_html_(self) -> str:
+        return (super()._repr_html_() or "") + Lines(getattr(self, "_notes", ())).as_html()

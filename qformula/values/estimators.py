@@ -1,0 +1,110 @@
+"""Each person's term in the inverse-probability, regression and doubly robust values of a regime."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from qformula.arrays import Floats, Ints
+from qformula.engine.induction import Induction
+from qformula.engine.logistic import shrinkage
+from qformula.engine.problem import Key
+from qformula.errors import DataError, located, people
+from qformula.trial.eligibility import NOT_ELIGIBLE
+from qformula.trial.prepare import Trial
+from qformula.trial.propensity import EXPECTED
+from qformula.trial.stage import place
+from qformula.values.missing import filled, likeness
+from qformula.values.regimes import Regime
+from qformula.values.weighting import complete_weights, inverse_chance, received_chance
+
+
+def slots(trial: Trial, regime: Regime) -> dict[Key, Ints]:
+    """(1, n) for the engine. Off the regime's path it may name no open option, and there the one
+    received is kept."""
+    found = {}
+    for key, decision in trial.problem.decisions.items():
+        matches = decision.slots == regime.options[key]
+        found[key] = np.where(matches.any(axis=0), matches.argmax(axis=0), decision.received)[None]
+    return found
+
+
+def check_supported(trial: Trial, regime: Regime, point: Induction) -> None:
+    """Refuse a regime that needs an option which its followers had no chance of."""
+    for key, decision in trial.problem.decisions.items():
+        branch, wanted = trial.branches[key[0]][key[1]], regime.options[key]
+        on_path = regime.followers(trial, key[0]) & branch.predicted
+        lacking = on_path & ~(decision.slots == wanted).any(axis=0)
+        source = trial.problem.propensities.get(key)
+        if source is not None:
+            chances = point.propensity(key, slice(None))[:, 0]
+            chance = np.take_along_axis(chances, np.maximum(wanted, 0)[None], axis=0)[0]
+            least = 1e-6
+            if isinstance(source, tuple) and point.solutions[source].separated[0]:
+                least = shrinkage(trial.problem.nuisances[source].regression)
+            lacking |= on_path & (chance < least) & (chances.sum(axis=0) > 0)
+        for option in np.unique(wanted[on_path]):
+            needing = on_path & (wanted == option)
+            units = len(np.unique(trial.problem.units[needing]))
+            if (
+                units / len(branch.allowed) >= EXPECTED
+                and not (branch.received[needing] == option).any()
+            ):
+                lacking |= needing
+        with located(f"{place(key[0], branch.model.branch)}, regime {regime.name!r}"):
+            if lacking.any():
+                raise DataError(
+                    f"It gives {branch.model.options.describe(wanted[lacking][0])} to people who had"
+                    f" no chance of it ({people(lacking.sum())}), so the data cannot say how they"
+                    " would fare. Give them another option; if the propensity is fitted, check that"
+                    " its terms do not determine the treatment."
+                )
+
+
+def path_weights(trial: Trial, fits: Induction, regime: Regime) -> Floats:
+    """(B, n): what makes the regime's fully observed followers stand for everyone."""
+    inverses = [inverse_chance(trial, fits, s) for s in range(len(trial.branches))]
+    needs = []
+    for s, inverse in enumerate(inverses):
+        undecided = np.all(
+            [regime.options[s, b] < 0 for b in range(len(trial.branches[s]))], axis=0
+        )
+        undecided &= regime.followers(trial, s) & (trial.assigned[s] != NOT_ELIGIBLE)
+        needs.append((inverse > 0).all(axis=0) & ~undecided)
+    weights = complete_weights(trial, fits, 0, trial.assigned[0] >= 0, needs)
+    for inverse in inverses:
+        weights *= inverse
+    return weights * regime.followers(trial, len(inverses))
+
+
+def total_reward(trial: Trial, first: int = 0) -> Floats:
+    """(n,) from stage `first` on; zero where any of it is missing."""
+    return np.nan_to_num(trial.rewards[first:].sum(axis=0))
+
+
+def model_terms(
+    trial: Trial, fits: Induction, chosen: Mapping[Key, Ints], weights: Floats, *, augment: bool
+) -> Floats:
+    """(B, n) terms whose mean is the value, from Q-functions fitted for the regime `chosen`.
+
+    With `augment`, each follower's residual is added with an inverse-probability weight, which
+    removes the bias of wrong Q-functions. `weights` say who may stand in for missing values.
+    """
+    later = np.zeros(weights.shape)
+    everyone = np.asarray(trial.assigned[0] >= 0)
+    for s in reversed(range(len(trial.branches))) if augment else [0]:
+        stage, levels = trial.problem.stages[s], likeness(trial, s)
+        own = np.nan_to_num(trial.sign * trial.rewards[s]) + later
+        known = np.zeros_like(everyone) if stage.passing is None else stage.passing.copy()
+        value = own * known
+        for b, branch in enumerate(trial.branches[s]):
+            slot = chosen[s, b]
+            fitted = np.take_along_axis(fits.q_values((s, b), slice(None)), slot[None], axis=0)[0]
+            value += fitted
+            known |= branch.predicted
+            if augment:
+                follows = branch.fitted & (slot == branch.decision.received)
+                chance = np.where(follows, received_chance(trial, fits, (s, b)), 1)
+                residuals = follows * (own - fitted) / np.maximum(chance, 1e-12)
+                value += filled(residuals, branch.fitted, branch.predicted, levels, weights)
+        later = filled(value, known, everyone, levels[1:], weights)
+    return trial.sign * later

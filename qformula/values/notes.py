@@ -1,0 +1,23 @@
+"""Lines on who a value is about, and on who was missing."""
+
+import numpy as np
+
+from qformula.errors import people
+from qformula.settings import Settings
+from qformula.trial.prepare import Trial
+from qformula.trial.retention import observed_at
+
+
+def sample_notes(trial: Trial, settings: Settings) -> list[str]:
+    eligible = trial.assigned[0] >= 0
+    sample = f"{people(eligible.sum())} of {trial.table.n:,} were eligible at stage 1"
+    if settings.cluster is not None:
+        sample += f", in {trial.problem.n_units:,} clusters ({settings.cluster})"
+    notes = [f"{sample}."]
+    observed = np.all([observed_at(trial, s) for s in range(len(trial.branches))], axis=0)
+    if lacking := (eligible & ~observed).sum():
+        how = "people with the same treatments and eligibility stand in for them"
+        if settings.retention is not None:
+            how = "the retention model weights the rest to stand for them"
+        notes.append(f"{people(lacking)} lack a value that some stage uses; {how}.")
+    return notes + ([f"Data: {trial.table.provenance}"] if trial.table.provenance else [])

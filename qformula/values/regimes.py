@@ -1,0 +1,180 @@
+"""A regime, however it is written, as the option that it gives each person at each branch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Ints, Mask, distinct_rows
+from qformula.engine.problem import Key
+from qformula.errors import DataError, QFormulaError, listing, located, people, suggestion
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import Node, names, parse
+from qformula.formula.table import Table, to_column
+from qformula.formula.values import Matrix, Vector, as_factor, constant, label
+from qformula.results.rule import Rule, recommend
+from qformula.trial.branch import Branch
+from qformula.trial.eligibility import NOT_ELIGIBLE
+from qformula.trial.prepare import Trial
+from qformula.trial.stage import place
+
+
+@dataclass(frozen=True)
+class Regime:
+    name: str
+    options: dict[Key, Ints]  # (n,) an index into the branch's options; -1 where it gives none
+
+    def followers(self, trial: Trial, stages: int) -> Mask:
+        """Who followed it through this many stages."""
+        follows = np.asarray(trial.assigned[0] >= 0)
+        for s in range(stages):
+            here = trial.assigned[s] == NOT_ELIGIBLE
+            for b, branch in enumerate(trial.branches[s]):
+                here |= (branch.received >= 0) & (branch.received == self.options[s, b])
+            follows = follows & here
+        return follows
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A fit's rules, by stage."""
+
+    rules: Sequence[Sequence[Rule]]
+    table: Table  # the rows that they were learned from
+
+
+def by_treatment(trial: Trial, given: Any) -> dict[str, Any]:
+    """A regime as {treatment column: what to give}."""
+    stages = [
+        list(dict.fromkeys(n for b in stage for n in b.model.stage.treatments))
+        for stage in trial.branches
+    ]
+    columns = [name for stage in stages for name in stage]
+    if isinstance(given, Fitted):
+        return dict.fromkeys(columns, given)
+    if not isinstance(given, Mapping):
+        entries = list(given) if isinstance(given, list | tuple) else [given]
+        if len(stages) == 1 and isinstance(given, tuple) and len(columns) > 1:
+            entries = [given]
+        pairs = [
+            (stage, entry if isinstance(entry, tuple | list) else (entry,))
+            for stage, entry in zip(stages, entries, strict=False)
+        ]
+        if len(entries) != len(stages) or any(len(stage) != len(entry) for stage, entry in pairs):
+            raise QFormulaError(
+                f"A regime says what to give for each of {listing(columns)}: write {{treatment:"
+                " option, R expression or function}, or a list with an entry for each stage."
+            )
+        given = {
+            name: part for stage, entry in pairs for name, part in zip(stage, entry, strict=True)
+        }
+    for name in given:
+        if name not in columns:
+            raise QFormulaError(
+                f"The regime names {name!r}, which is no treatment. {suggestion(name, columns)}"
+            )
+    return dict(given)
+
+
+def resolve(trial: Trial, name: str, given: Mapping[str, Any]) -> Regime:
+    regime = Regime(name, {})
+    for s, b in trial.problem.decisions:
+        branch = trial.branches[s][b]
+        on_path = regime.followers(trial, s) & branch.eligible
+        with located(f"{place(s, branch.model.branch)}, regime {name!r}"):
+            regime.options[s, b] = _options(trial, s, branch, given, on_path)
+    return regime
+
+
+def _options(trial: Trial, s: int, branch: Branch, given: Mapping[str, Any], on_path: Mask) -> Ints:
+    options, found = branch.model.options, np.full(trial.table.n, -1)
+    if not on_path.any():  # no one who follows the regime faces this decision
+        return found
+    if absent := [name for name in options.treatments if name not in given]:
+        raise QFormulaError(f"It does not say what to give for {listing(absent)}. Add that.")
+    rows = np.flatnonzero(branch.eligible)
+    factors = [
+        as_factor(_column(trial, s, branch, rows, name, given[name])) for name in options.treatments
+    ]
+    codes = np.column_stack([np.broadcast_to(factor.codes, len(rows)) for factor in factors])
+    index = {tuple(map(label, option)): i for i, option in enumerate(options.values)}
+    first, kind = distinct_rows(codes.astype(float))
+    for g, row in enumerate(codes[first]):
+        if (row < 0).any():
+            continue
+        wanted = tuple(factor.levels[code] for factor, code in zip(factors, row, strict=True))
+        # A condition may stand for a 0/1 treatment, and 0 or 1 for a logical one.
+        spellings = (wanted, *(tuple(swap.get(x, x) for x in wanted) for swap in _TRUTHS))
+        option = next((index[key] for key in spellings if key in index), -1)
+        if option < 0 and on_path[rows[kind == g]].any():
+            raise DataError(
+                f"It gives {', '.join(wanted)}, which has no chance here: the options are"
+                f" {listing(options.labels)}. Give one of those."
+            )
+        found[rows[kind == g]] = option
+    if (undecided := on_path & branch.predicted & (found < 0)).any():
+        raise DataError(
+            f"It gives nothing to {people(undecided.sum())}, probably for want of a value that it"
+            " uses. Say what they get, as with ifelse(is.na(x), ...), or add that column to the"
+            " stage's formula so that they count as having an incomplete history."
+        )
+    return found
+
+
+_TRUTHS = ({"True": "1", "False": "0"}, {"1": "True", "0": "False"})
+
+
+def _column(trial: Trial, s: int, branch: Branch, rows: Ints, name: str, entry: Any) -> Any:
+    """What a regime gives the branch's people for one treatment column."""
+    table, future = trial.table.subset(rows), trial.future(s)
+    if isinstance(entry, Fitted):
+        advice = recommend(entry.rules[s], table, 0.95) if s < len(entry.rules) else pd.DataFrame()
+        if name not in advice:
+            raise QFormulaError(
+                f"The fit has no rule for {name!r} at this stage. Fit the same stages."
+            )
+        return to_column(advice[name], name)
+    if callable(entry):
+        history = table.frame([column for column in table.names if column not in future])
+        try:
+            chosen = entry(history)
+        except (KeyError, AttributeError) as error:
+            if not any(repr(column) in str(error) for column in future):
+                raise
+            raise QFormulaError(
+                f"Its function uses {error}, which is not yet known. Remove it."
+            ) from None
+        if np.ndim(chosen) == 0:
+            return constant(chosen)
+        if np.shape(chosen) != (len(rows),):
+            raise QFormulaError(
+                f"Its function must return one option for each of the {len(rows)} rows."
+            )
+        return to_column(pd.Series(chosen), name)
+    everywhere = as_factor(trial.table[name]).levels
+    if not isinstance(entry, str) or entry in everywhere:
+        return constant(entry)
+    node = _expression(entry, table, everywhere)
+    if late := [column for column in names(node) if column in future]:
+        raise QFormulaError(
+            f"It uses {listing(late)}, which is not yet known at this decision. Remove it."
+        )
+    value = Evaluator(branch.model.stage.functions)(node, table)
+    if isinstance(value, Vector | Matrix):
+        raise QFormulaError(f"{entry!r} must give one option for each person.")
+    return value
+
+
+def _expression(text: str, table: Table, options: Sequence[str]) -> Node:
+    """Text that is no option must be an expression; if it has no operator it is a misspelt option."""
+    if (
+        text not in table
+        and not any(symbol in text for symbol in "(<>=!&|*'\"")
+        and not text.lstrip("-").isdigit()
+    ):
+        raise DataError(f"It gives {text!r}, which is no option. {suggestion(text, options)}")
+    return parse(text)
