@@ -114,6 +114,43 @@ def other_work():
         print(f"|`qformula fit`, start to finish|{whole:.3f}|")
 
 
+def other_analyses():
+    from sklearn.ensemble import RandomForestRegressor
+
+    print("\n|Analysis|n = 300|n = 3,000|n = 30,000|\n|-|-|-|-|")
+    design = simulate.scenario("responders")
+    known = [replace(stage, propensity="equal") for stage in design.stages]
+    fitted = [replace(stage, propensity="~ O1") for stage in known]
+    logit = [
+        replace(stage, formula=stage.formula.replace("Y", "I(Y > 0.5)"), family="binomial")
+        for stage in known
+    ]
+    forest = [known[0], replace(known[1], learner=RandomForestRegressor(20, min_samples_leaf=10))]
+    boot, regime = {"interval": "hybrid"}, {"A1": 1, "A2": "O2"}
+
+    def left(data):
+        return data.assign(Y=data["Y"].where(data.index % 5 > 0))
+
+    for name, work in {
+        "`dwols`": lambda d: qf.dwols(fitted, d).tidy(),
+        "`dwols`, 1,000 resamples": lambda d: qf.dwols(fitted, d, **boot).tidy(),
+        "`gest`": lambda d: qf.gest(fitted, d).tidy(),
+        "`gest`, 1,000 resamples": lambda d: qf.gest(fitted, d, **boot).tidy(),
+        "binomial": lambda d: qf.qlearn(logit, d).tidy(),
+        "binomial, 1,000 resamples": lambda d: qf.qlearn(logit, d, **boot).tidy(),
+        "`retention=`": lambda d: qf.qlearn(known, left(d), retention="~ O2 + R").tidy(),
+        "a fit and its `value()`": lambda d: qf.qlearn(known, d).value(),
+        "the same with a forest of 20 trees": lambda d: qf.qlearn(forest, d).value(),
+        "`regime_value`, fitted propensities": lambda d: qf.regime_value(fitted, d, regime),
+        "`embedded_regimes`": lambda d: qf.embedded_regimes(known, d),
+        "`main_effects`": lambda d: qf.main_effects(known, d),
+        "20 fits and `pool`": lambda d: qf.pool([qf.qlearn(known, d) for _ in range(20)]),
+        "a fit and `recommend` for everyone": lambda d: qf.qlearn(known, d).recommend(d, stage=2),
+    }.items():
+        times = [seconds(work, design.generate(n, rng=1), budget=0.3) for n in (300, 3000, 30_000)]
+        print(f"|{name}|{'|'.join(f'{taken:.3f}' for taken in times)}|", flush=True)
+
+
 def growth():
     print("\n|n|Default interval, seconds|Peak memory, MiB|\n|-|-|-|")
     for n in (10_000, 100_000, 1_000_000):
@@ -130,4 +167,5 @@ if __name__ == "__main__":
     with threadpool_limits(1):
         against_the_loop()
         other_work()
+        other_analyses()
         growth()

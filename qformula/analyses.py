@@ -185,10 +185,11 @@ def _name(trial: Trial, regime: Any) -> str:
     if isinstance(regime, Fit):
         return "fitted rule"
     entries = by_treatment(trial, regime).items()
-    return ", ".join(
-        f"{name} = {'fitted rule' if isinstance(e, Fit) else getattr(e, '__name__', None) or label(e)}"
-        for name, e in entries
-    )
+    return ", ".join(f"{name} = {_describe(entry)}" for name, entry in entries)
+
+
+def _describe(entry: Any) -> str:
+    return "fitted rule" if isinstance(entry, Fit) else getattr(entry, "__name__", label(entry))
 
 
 def _rules(regime: Any) -> Any:

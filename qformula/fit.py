@@ -107,7 +107,7 @@ class Fit:
         return tailoring.test_tailoring(self._record, variable, stage)
 
     def value(self) -> Estimates:
-        """The learned rule's value for new patients, and its gain over each one-size-fits-all regime.
+        """The rule's value for new patients, and its gain over each one-size-fits-all regime.
 
         Nobody is scored by a rule that they helped to train, and the intervals hold when treatments
         tie. Every stage needs a `propensity`.

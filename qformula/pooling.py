@@ -30,7 +30,8 @@ def pool(results: Iterable[Fit | pd.DataFrame]) -> pd.DataFrame:
         for t in tables
     ):
         raise QFormulaError(
-            "pool() takes a list of two or more fits, or of their tables: one for each imputed data set."
+            "pool() takes a list of two or more fits, or of their tables: one for each imputed"
+            " data set."
         )
     labels = [
         pd.DataFrame(t).drop(columns=_FIGURES + _VARYING, errors="ignore").reset_index(drop=True)

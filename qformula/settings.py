@@ -41,8 +41,8 @@ class Settings:
             require_choice("carry", self.carry, ("fitted", "observed"))
         if self.method != "qlearn" and self.carry != "observed":
             raise QFormulaError(
-                f"{self.method}() must carry back observed outcomes, since it does not trust the main"
-                " effects of its own fitted Q. Leave carry= out."
+                f"{self.method}() must carry back observed outcomes, since it does not trust the"
+                " main effects of its own fitted Q. Leave carry= out."
             )
         require_between("level", self.level, 0, 1, example=0.95)
         require_between("pretest_level", self.pretest_level, 0, 1, example=0.08)

@@ -134,7 +134,7 @@ def coefficients(keys: Sequence[Key], fits: Induction) -> dict[Key, tuple[Floats
 
 
 def widened(draws: Resampled, problem: Problem, seed: int) -> Resampled:
-    """With G clusters, stretch the draws from a normal's shape to a t's on G - 2 degrees of freedom,
+    """With G clusters, stretch the draws from a normal's shape to a t's on G - 2 degrees,
     and undo the bootstrap's division by G. With 24 sites they would otherwise cover about 92%."""
     if problem.clusters is None:
         return draws

@@ -206,8 +206,8 @@ def _details(record: Record, part: BranchRecord) -> Iterator[str]:
         )
     if interval.n_separated:
         yield (
-            f"Separated: {interval.n_separated:,} of {settings.n_boot:,} resamples had a logistic fit"
-            " with no finite solution, and were refitted with slightly shrunken outcomes"
+            f"Separated: {interval.n_separated:,} of {settings.n_boot:,} resamples had a logistic"
+            " fit with no finite solution, and were refitted with slightly shrunken outcomes"
         )
     if silent and settings.interval is not None:
         yield (
@@ -259,20 +259,21 @@ def _notes(record: Record) -> Iterator[str]:
     for s, roster in enumerate(record.trial.rosters):
         if s > 0 and (unknown := total(roster.unknown, "dropped")):
             yield (
-                f"{people(unknown)} of unknown eligibility at stage {s + 1} are left out of the earlier"
-                " stages. If they are all of one kind, such as responders, that biases those stages:"
-                " write eligible= so that it can be decided for them, or pass retention=."
+                f"{people(unknown)} of unknown eligibility at stage {s + 1} are left out of the"
+                " earlier stages. If they are all of one kind, such as responders, that biases"
+                " those stages: write eligible= so that it can be decided for them, or pass"
+                " retention=."
             )
     if settings.interval and any(
         not p.branch.decision.flexible
         for p in record.branches
         if p.key[0] < record.trial.problem.first_parametric
     ):
-        yield "A learner's error has no known form, so stages before it have no intervals. value() has one."
+        yield "A learner's error has no known form, so the stages before it have no intervals."
     if settings.method != "qlearn":
         yield (
-            "Tailoring terms hold if either the propensity or the main effects are modelled correctly."
-            " Main effects, and so Q-values, need their own model to be right."
+            "Tailoring terms hold if either the propensity or the main effects are modelled"
+            " correctly. Main effects, and so Q-values, need their own model to be right."
         )
     if _may_under_cover(settings) and any(share >= _NEAR_TIES for share in record.tie_shares[1:]):
         yield (

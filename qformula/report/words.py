@@ -23,7 +23,7 @@ def rule_in_words(
 ) -> list[str]:
     """Each option's Q-value less the first option's is a linear function of the patient.
 
-    If some people are `restricted` to the options that the data identify, no option is for everyone.
+    If some people are `restricted` to the options that the data identify, none is for everyone.
     """
     # A covariate far from zero needs more digits, since its term nearly cancels the intercept.
     digits = 4 + int(np.log10(max(distances_from_zero(model.design, table).values(), default=1)))

@@ -55,7 +55,7 @@ class Rule:
     def lead(
         self, found: Choices, option: Ints | int, other: Ints | int, rows: Ints
     ) -> tuple[Floats, Floats]:
-        """How much better `option` is than `other`: (rows, p or q) slopes, and (rows,) estimates."""
+        """How much better `option` is than `other`: (rows, p or q) slopes and (rows,) leads."""
         if self.model.stage.family == "binomial" or not len(self.coordinates):
             (q, slopes), (q_other, others) = (self.means(found, o, rows) for o in (option, other))
             contrasts, leads = self.sign * (slopes - others), self.sign * (q - q_other)

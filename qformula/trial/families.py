@@ -8,6 +8,14 @@ from qformula.settings import Settings
 from qformula.trial.prepare import Trial
 from qformula.trial.stage import place
 
+_LAST = "the reward", "Code it 0 and 1, as in I(Y == 2)."
+_EARLIER = (
+    "the reward plus what later stages carry back",
+    "Rewards add up: leave family= out here to model the expected number of successes, or divide"
+    " every reward by the number of stages. A later linear stage can also predict outside the"
+    " range; make it binomial.",
+)
+
 
 def check_fitters(trial: Trial, settings: Settings) -> None:
     for s, b in trial.problem.decisions:
@@ -38,21 +46,14 @@ def check_probabilities(trial: Trial, point: Induction) -> None:
         outside = (target < -1e-9) | (target > 1 + 1e-9)
         with located(place(key[0], trial.branches[key[0]][key[1]].model.branch)):
             if outside.any():
-                last = key[0] + 1 == len(trial.branches)
+                what, remedy = _LAST if key[0] + 1 == len(trial.branches) else _EARLIER
                 raise DataError(
-                    "family='binomial' needs a value between 0 and 1, but"
-                    f" {'the reward' if last else 'the reward plus what later stages carry back'} runs"
-                    f" from {target.min():.3g} to {target.max():.3g}, outside that for"
-                    f" {people(outside.sum())}. "
-                    + (
-                        "Code it 0 and 1, as in I(Y == 2)."
-                        if last
-                        else "Rewards add up: leave family= out here to model the expected number of"
-                        " successes, or divide every reward by the number of stages. A later linear"
-                        " stage can also predict outside the range; make it binomial."
-                    )
+                    f"family='binomial' needs a value between 0 and 1, but {what} runs from"
+                    f" {target.min():.3g} to {target.max():.3g}, outside that for"
+                    f" {people(outside.sum())}. {remedy}"
                 )
             if np.ptp(target) == 0:
                 raise DataError(
-                    f"The reward is {abs(target[0]):g} for everyone, so there is nothing to fit. Check it."
+                    f"The reward is {abs(target[0]):g} for everyone, so there is nothing to fit."
+                    " Check it."
                 )

@@ -45,8 +45,8 @@ def covariates(
     terms = expand(right, dot=[name for name in whole.names if name not in future])
     if late := [name for node in terms.variables for name in names(node) if name in future]:
         raise QFormulaError(
-            f"{argument} holds {listing(dict.fromkeys(late))}, which is not yet known at that point."
-            " Remove it."
+            f"{argument} holds {listing(dict.fromkeys(late))}, which is not yet known at that"
+            " point. Remove it."
         )
     if terms.offsets or not terms.terms:
         raise QFormulaError(f"{argument} needs at least an intercept, and takes no offset().")

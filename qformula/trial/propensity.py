@@ -50,15 +50,16 @@ def _source(
     given = branch.model.stage.propensity
     if given is None:
         raise QFormulaError(
-            f"{needed_by} needs the chance of each treatment. Give the Stage a propensity=: 'equal',"
-            " {option: probability}, a column with the received option's probability, or a formula"
-            " such as '~ age + severity' to fit."
+            f"{needed_by} needs the chance of each treatment. Give the Stage a propensity=:"
+            " 'equal', {option: probability}, a column with the received option's probability,"
+            " or a formula such as '~ age + severity' to fit."
         )
     if isinstance(given, Mapping):
         return _consistent(trial, s, branch, _stated(branch, given))
     if not isinstance(given, str):
         raise QFormulaError(
-            f"propensity must be 'equal', {{option: probability}}, a column or a formula; got {given!r}."
+            "propensity must be 'equal', {option: probability}, a column or a formula; got"
+            f" {given!r}."
         )
     if given == "equal":
         return _consistent(
@@ -83,9 +84,9 @@ def _require_known(trial: Trial, branch: Branch, known: Mask, columns: tuple[str
     if (lacking := branch.fitted & ~known).any():
         at_fault = [name for name in columns if (is_missing(trial.table[name]) & lacking).any()]
         raise DataError(
-            f"The propensity needs {listing(at_fault)}, which is missing for {people(lacking.sum())}"
-            " in the regression. Fill it in, or add it to the stage's formula so that they count as"
-            " having an incomplete history."
+            f"The propensity needs {listing(at_fault)}, which is missing for"
+            f" {people(lacking.sum())} in the regression. Fill it in, or add it to the stage's"
+            " formula so that they count as having an incomplete history."
         )
 
 
@@ -119,7 +120,7 @@ def _stated(branch: Branch, given: Mapping[Any, Any]) -> Floats:
 
 
 def _consistent(trial: Trial, s: int, branch: Branch, chances: Floats) -> Floats:
-    """Later options often depend on the earlier one. Stated chances that ignore this are too low."""
+    """Later options often depend on the earlier one. Chances that ignore this are too low."""
     before, units = trial.previous(s), trial.problem.units
     for arm in np.unique(before[branch.received >= 0]):
         rows = np.flatnonzero((before == arm) & (branch.received >= 0))
@@ -129,9 +130,10 @@ def _consistent(trial: Trial, s: int, branch: Branch, chances: Floats) -> Floats
         )
         if never.any():
             raise DataError(
-                f"propensity gives {branch.model.options.describe(int(never.argmax()))} a chance, yet"
-                f" none of {people(len(rows))} with the same earlier treatment received it. If it was"
-                " not open to them, say who could have what with options={condition: list}."
+                f"propensity gives {branch.model.options.describe(int(never.argmax()))} a chance,"
+                f" yet none of {people(len(rows))} with the same earlier treatment received it. If"
+                " it was not open to them, say who could have what with"
+                " options={condition: list}."
             )
     return chances
 
@@ -144,8 +146,8 @@ def _from_column(trial: Trial, branch: Branch, name: str, every_option: bool) ->
     _require_known(trial, branch, ~np.isnan(own), (name,))
     if bad := ((own <= 0) | (own > 1)).sum():
         raise DataError(
-            f"The propensity column {name!r} is not above 0 and at most 1 for {people(bad)}. It must"
-            " hold the probability of the option that each person received."
+            f"The propensity column {name!r} is not above 0 and at most 1 for {people(bad)}. It"
+            " must hold the probability of the option that each person received."
         )
     others = branch.allowed.sum(axis=0) - 1
     if every_option and others.max() > 1:

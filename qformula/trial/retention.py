@@ -26,7 +26,7 @@ def observed_at(trial: Trial, s: int) -> Mask:
 
 
 def prepare_with_retention(stages: Stages, table: Table, settings: Settings) -> Trial:
-    """Prepare a trial. With `retention`, that shows who left, and it is prepared again without them."""
+    """Prepare a trial; with `retention`, prepare it again without those who proved to have left."""
     trial = prepare(stages, table, settings)
     if settings.retention is None:
         return trial
@@ -34,7 +34,8 @@ def prepare_with_retention(stages: Stages, table: Table, settings: Settings) -> 
     formulas = dict(given) if isinstance(given, Mapping) else {count: given}
     if not formulas or not all(number in range(1, count + 1) for number in formulas):
         raise QFormulaError(
-            f"retention takes a formula, or {{stage: formula}} for stages 1 to {count}; got {given!r}."
+            f"retention takes a formula, or {{stage: formula}} for stages 1 to {count}; got"
+            f" {given!r}."
         )
     at_risk, stayed = np.ones(table.n, dtype=bool), np.ones(table.n, dtype=bool)
     models: dict[Key, Classes] = {}
@@ -56,9 +57,9 @@ def _model(trial: Trial, s: int, formula: str, at_risk: Mask, stayed: Mask) -> C
             name for name in found.columns if (is_missing(trial.table[name]) & lacking).any()
         ]
         raise DataError(
-            f"retention= needs {listing(columns)}, which is missing for {people(lacking.sum())}. Use"
-            " only what is known of everyone still in the study; for people who leave at different"
-            " times, give {stage: formula}."
+            f"retention= needs {listing(columns)}, which is missing for {people(lacking.sum())}."
+            " Use only what is known of everyone still in the study; for people who leave at"
+            " different times, give {stage: formula}."
         )
     allowed = np.ones((2, len(stayed)), dtype=bool)
     return classes(found, at_risk, stayed.astype(int), allowed, trial.problem.case_weights)

@@ -74,9 +74,9 @@ def check_counted_once(earlier: Reward, later: Reward, later_place: str) -> None
     twice = [name for name in shared if name in _added(earlier.node) & _added(later.node)]
     if both.any() and (twice or same_column or (earlier.values[both] == later.values[both]).all()):
         raise QFormulaError(
-            f"The outcome {listing(twice or shared)} is also on the left side of {later_place.lower()}. Rewards"
-            " add up across stages, so it would count twice. Keep it on the later stage only, and"
-            " start this formula with '~'."
+            f"The outcome {listing(twice or shared)} is also on the left side of"
+            f" {later_place.lower()}. Rewards add up across stages, so it would count twice. Keep"
+            " it on the later stage only, and start this formula with '~'."
         )
 
 

@@ -87,8 +87,8 @@ class Stage:
             object.__setattr__(self, name, deepcopy(given))
         if self.learner is not None and (self.family != "gaussian" or _classifies(self.learner)):
             raise QFormulaError(
-                "A Q-function's learner must be a regressor, with family= left out. It will estimate"
-                " probabilities from a 0/1 reward."
+                "A Q-function's learner must be a regressor, with family= left out. It will"
+                " estimate probabilities from a 0/1 reward."
             )
         if self.propensity_learner is not None and "~" not in str(self.propensity):
             raise QFormulaError(

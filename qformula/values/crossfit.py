@@ -47,7 +47,7 @@ def unit_scores(problem: Problem, terms: Floats, weights: Floats) -> Floats:
 def cross_fit(
     trial: Trial, settings: Settings, regimes: Sequence[Regime], *, learn: bool
 ) -> CrossFit:
-    """Doubly robust values. Several random splits are averaged, unless a learner makes that slow."""
+    """Doubly robust values. Several random splits are averaged, unless that would be slow."""
     problem = trial.problem
     count, repeats = (5, 1) if problem.first_parametric else (10, 5 if problem.n <= 20_000 else 1)
     if problem.n_units < count:

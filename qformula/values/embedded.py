@@ -1,4 +1,4 @@
-"""The regimes that a trial's design embeds: one option for each group that could face a decision."""
+"""The regimes that a design embeds: one option for each group that could face a decision."""
 
 from __future__ import annotations
 

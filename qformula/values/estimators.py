@@ -1,4 +1,4 @@
-"""Each person's term in the inverse-probability, regression and doubly robust values of a regime."""
+"""Each person's term in a regime's inverse-probability, regression and doubly robust values."""
 
 from collections.abc import Mapping
 
@@ -53,10 +53,10 @@ def check_supported(trial: Trial, regime: Regime, point: Induction) -> None:
         with located(f"{place(key[0], branch.model.branch)}, regime {regime.name!r}"):
             if lacking.any():
                 raise DataError(
-                    f"It gives {branch.model.options.describe(wanted[lacking][0])} to people who had"
-                    f" no chance of it ({people(lacking.sum())}), so the data cannot say how they"
-                    " would fare. Give them another option; if the propensity is fitted, check that"
-                    " its terms do not determine the treatment."
+                    f"It gives {branch.model.options.describe(wanted[lacking][0])} to people who"
+                    f" had no chance of it ({people(lacking.sum())}), so the data cannot say how"
+                    " they would fare. Give them another option; if the propensity is fitted,"
+                    " check that its terms do not determine the treatment."
                 )
 
 

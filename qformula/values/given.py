@@ -62,7 +62,7 @@ def _mean(terms: Floats, weights: Floats) -> Floats:
 def _jackknife(
     trial: Trial, settings: Settings, terms: partial[tuple[Floats, Floats]]
 ) -> tuple[Floats, str]:
-    """(groups, regimes) scores from leaving out each unit, or each of many random groups of them."""
+    """(groups, regimes) scores from leaving out each unit, or each of many random groups."""
     problem = trial.problem
     count = min(problem.n_units, 1000 if problem.n <= 20_000 else 200)
     group = (
@@ -141,6 +141,6 @@ def given_values(
     joint = Joint([regime.name for regime in regimes], values, from_scores(scores), settings.level)
     figures = joint.figures(np.eye(len(regimes)))
     del figures["p_value"]
-    intro = f"The mean total reward if everyone followed the regime, by the {estimator} estimator. {method}"
+    intro = f"The mean total reward under the regime, by the {estimator} estimator. {method}"
     notes = [intro, *followed, *notes, *sample_notes(trial, settings)]
     return Estimates.of({"regime": joint.names, **figures}, notes, settings.level, joint)

@@ -129,7 +129,8 @@ def embedded_values(trial: Trial, settings: Settings, formula: str | None) -> Es
     if problem.clusters is None:
         figures["std_error"] = means.plain_errors
         notes.append(
-            "std_error is the usual sandwich; intervals and tests also correct it for small samples."
+            "std_error is the usual sandwich; intervals and tests also correct it for small"
+            " samples."
         )
     best = int(np.argmax(settings.sign * means.values))
     behind = joint.figures(settings.sign * (unit[best] - unit), family=max(1, len(found) - 1))
@@ -194,7 +195,8 @@ def _effects(
         ]
     ):
         raise DataError(
-            f"Only one person or cluster completed the trial with {options.describe(sparse[0])}. Merge that option with another."
+            f"Only one person or cluster completed the trial with {options.describe(sparse[0])}."
+            " Merge that option with another."
         )
     main = branch.decision.base[:, : -branch.decision.n_tailoring]
     main = main * (

@@ -170,7 +170,7 @@ def _column(trial: Trial, s: int, branch: Branch, rows: Ints, name: str, entry: 
 
 
 def _expression(text: str, table: Table, options: Sequence[str]) -> Node:
-    """Text that is no option must be an expression; if it has no operator it is a misspelt option."""
+    """Text that is no option is an expression, or, if it has no operator, a misspelt option."""
     if (
         text not in table
         and not any(symbol in text for symbol in "(<>=!&|*'\"")

@@ -22,7 +22,7 @@ def received_chance(trial: Trial, fits: Induction, key: Key) -> Floats:
 
 
 def inverse_chance(trial: Trial, fits: Induction, s: int) -> Floats:
-    """(B or 1, n) at stage `s`: 1 for those who faced no decision, and zero where it is not known."""
+    """(B or 1, n) at stage `s`: 1 for those who faced no decision; 0 where it is not known."""
     inverse: Floats = (trial.assigned[s] == NOT_ELIGIBLE)[None] * 1.0
     for b in range(len(trial.branches[s])):
         chance = received_chance(trial, fits, (s, b))
