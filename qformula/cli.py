@@ -5,9 +5,10 @@ import io
 import sys
 from collections.abc import Sequence
 
-from qformula import QFormulaError, __version__, qlearn, read_data
+from qformula import QFormulaError, __version__, read_data
 from qformula.files.model import read_model, spellings, trial_names
 from qformula.files.process_model import ProcessModel
+from qformula.qlearning import METHODS
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -62,7 +63,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(model, ProcessModel):
             print(*model.summaries(data), sep="\n\n\n")
         else:
-            print(qlearn(model[0], data, **model[1]).summary())
+            stages, options = model
+            method = METHODS[options.pop("method", "qlearn")]
+            print(method(stages, data, **options).summary())
     except QFormulaError as error:
         print(f"qformula: {error}", file=sys.stderr)
         return 1

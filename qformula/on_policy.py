@@ -141,7 +141,7 @@ class OnPolicyStudy:
 
 def _as_pandas(data: Any) -> pd.DataFrame:
     table = Table(data)
-    frame = table.frame(table.names)
+    frame = table.frame(table.names).reset_index(drop=True)
     frame.attrs["provenance"] = table.provenance
     return frame
 

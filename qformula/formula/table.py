@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -80,9 +80,12 @@ class Table:
         rows = np.arange(self.n) if self._rows is None else self._rows
         return self._series(name).take(rows).reset_index(drop=True)
 
-    def frame(self, names: Iterable[str]) -> pd.DataFrame:
-        """A pandas copy of some columns in the user's own coding, numbered from 0."""
-        return pd.DataFrame({name: self.series(name) for name in names}, pd.RangeIndex(self.n))
+    def frame(self, names: Sequence[str]) -> pd.DataFrame:
+        """A pandas copy of some columns, in the user's own coding."""
+        rows = slice(None) if self._rows is None else self._rows
+        return pd.DataFrame(
+            {name: self._series(name).array[rows] for name in names}, self.index, copy=True
+        )
 
     def identities(self, name: str) -> Ints:
         """Number a whole column's distinct cells. Long numeric ids would collide as floats."""

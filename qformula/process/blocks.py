@@ -86,7 +86,7 @@ def _as_frame(training: Log) -> pd.DataFrame:
     if not training.account.marks_transition:
         rows = np.union1d(rows, moves.row[moves.ends] + 1)
     table = training.table.take(rows)
-    frame = table.frame(table.names)
+    frame = table.frame(table.names).reset_index(drop=True)
     visible = {process.id, process.time, *training.state.columns}
     if process.terminal and not training.account.marks_transition:
         visible.update(names(parse(process.terminal)))

@@ -202,7 +202,7 @@ def _by_function(
     function: Callable[..., Any], columns: Sequence[str], options: Options, table: Table
 ) -> Floats:
     try:
-        answer = function(table.frame(columns))
+        answer = function(table.frame(columns).reset_index(drop=True))
     except (KeyError, AttributeError) as error:
         raise QFormulaError(
             f"The policy's function failed with {error!r}. It is given a pandas frame of the state"
