@@ -31,8 +31,6 @@ SUITES = {
     "ties": ("ties", 0, ["SAVE", "on-policy"]),
     "oscillating": ("oscillating", 0, ["deterministic"]),
     "oscillating-save": ("oscillating", 0, ["SAVE"]),
-    "null": ("null", 0, ["SAVE"]),
-    "B": ("B", 0.28, ["deterministic", "less random", "on-policy"]),
 }
 KEYS = ["suite", "shape", "discount", "dataset"]
 
@@ -103,12 +101,9 @@ class Cell:
                         qf.evaluate_policy(self.process, log, self.random),
                         self.truths[analysis],
                     )
-                elif analysis.startswith("less"):
-                    other = analysis.split()[1]
-                    result = (
-                        fixed.versus(self.random) if other == "random" else fixed.versus_behaviour()
-                    )
-                    truth = self.truths["deterministic"] - self.truths[other]
+                elif analysis == "less behaviour":
+                    result = fixed.versus_behaviour()
+                    truth = self.truths["deterministic"] - self.truths["behaviour"]
                 else:
                     result = (
                         qf.sequential_value(self.process, log)

@@ -23,6 +23,7 @@ from qformula.process.spec import Method, Process
 from qformula.report.layout import Report
 from qformula.report.process import learning_summary
 from qformula.settings import require_count
+from qformula.trial.options import Options
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -32,7 +33,7 @@ class LearnedPolicy(Rule):
     _adviser: Adviser
     _outline: Outline
     _shares: tuple[float, ...]  # of the log's states that get each action
-    options: Any
+    options: Options
     columns: tuple[str, ...]
     learned_from: tuple[int, float, float] | None = None
 

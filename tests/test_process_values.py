@@ -262,3 +262,30 @@ def test_intervals_cover_when_subjects_differ():
     found = process_study(scenario, 30, 50, at=STATES, n_datasets=60, rng=1)
     assert found["coverage"].min() >= 0.85  # 95%, less 3.5 Monte Carlo standard errors
     assert (found["bias"].abs() < 3.5 * found["bias_mcse"]).all()
+
+
+def test_subjects_beyond_the_limit_share_clusters_at_little_cost(monkeypatch):
+    log = replace(A, intercept_sd=1).simulate(1500, 4, rng=7)
+    exact = qf.evaluate_policy(A.process(), log, 1).value()
+    monkeypatch.setattr(logs, "CLUSTERS", 500)
+    shared = qf.evaluate_policy(A.process(), log, 1)
+    assert shared.value()["estimate"][0] == pytest.approx(exact["estimate"][0])
+    assert shared.value()["std_error"][0] == pytest.approx(exact["std_error"][0], rel=0.1)
+    assert "500 groups" in repr(shared)
+
+
+def test_a_state_seen_once_or_never_under_the_action_is_not_known_precisely():
+    once, never = LOG.index[LOG["action"] == 1][5], LOG.index[LOG["action"] == 0][5]
+    log = LOG.assign(s=1 * (LOG.index == once) + 2 * (LOG.index == never))
+    result = qf.evaluate_policy(
+        replace(A.process(0), formula="reward ~ action * factor(s)"), log, 1
+    )
+    # The label is arbitrary, so each state's true value is that of the whole log.
+    assert covers(result.value(at={"s": [1, 2]}), LOG["reward"][LOG["action"] == 1].mean())
+
+
+def test_wavelets_give_the_value_too():
+    process = replace(A.process(), formula="reward ~ action * sieve(x1, x2, basis = 'wavelet')")
+    found = qf.evaluate_policy(process, A.simulate(200, 70, rng=8), A.policy).value(at=STATES)
+    assert (abs(found["estimate"] - [-0.063, 0.437]) < 3 * found["std_error"]).all()
+    assert found["std_error"].max() < 0.15

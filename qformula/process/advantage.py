@@ -12,9 +12,9 @@ from qformula.errors import DataError
 from qformula.formula.table import Table
 from qformula.process.iteration import Greedy
 from qformula.process.scores import ScoreSums, margin
+from qformula.results.rule import RESULT_COLUMNS
 
 _STATES_AT_ONCE = 512
-_RESULT_COLUMNS = ("advantage", "conf_low", "conf_high", "decisive", "not_ruled_out")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Adviser:
     def recommend(self, table: Table) -> pd.DataFrame:
         options = self.greedy.options
         (name,) = options.treatments
-        if name in _RESULT_COLUMNS:
+        if name in RESULT_COLUMNS:
             raise DataError(f"The treatment {name!r} has a result column's name. Rename it.")
         found = [self._advantage(part) for part in self._parts(table)]
         best, figures, standing = (np.concatenate(column) for column in zip(*found, strict=True))
@@ -61,7 +61,7 @@ class Adviser:
         action = pd.Series(np.array([*options.labels, np.nan], dtype=object)[best]).infer_objects()
         results = (*figures.T, figures[:, 1] > 0, sets[kind])
         return pd.DataFrame(
-            {name: action.array, **dict(zip(_RESULT_COLUMNS, results, strict=True))}, table.index
+            {name: action.array, **dict(zip(RESULT_COLUMNS, results, strict=True))}, table.index
         )
 
     def _advantage(self, table: Table) -> tuple[np.ndarray, Floats, Mask]:

@@ -145,7 +145,7 @@ def learn_basis(design: Design, log: Log) -> Basis:
         for chunk in log.chunks():
             triangle = _triangle(np.vstack([triangle, features(chunk.states) - origin]))
         whitening = whiten(triangle, tolerance=_TOLERANCE)
-    if log.n <= len(whitening.kept) * features.shown.sum() and log.n <= len(design.products):
+    if log.n <= len(design.products):
         raise DataError(
             f"There are {log.n:,} transitions for {len(design.products):,} coefficients, which"
             " leaves nothing to estimate the noise from. Use fewer terms, or sieve(..., df = 3)."

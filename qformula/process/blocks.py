@@ -17,7 +17,7 @@ from qformula.errors import DataError, QFormulaError
 from qformula.formula.syntax import names, parse
 from qformula.process.basis import Batches, learn_basis, learn_design
 from qformula.process.iteration import iterate
-from qformula.process.log import Log
+from qformula.process.log import Log, periods_of
 from qformula.process.policies import Policy, read_policy
 from qformula.process.spec import Method, Process
 from qformula.settings import require_count
@@ -53,8 +53,7 @@ def cut(log: Log, shape: Any) -> Ints:
     group = np.r_[0, np.cumsum(np.diff(moves.subject) > 0)] % groups
     # Periods change at the same step for everyone. Halving each subject's own follow-up would put
     # every ending in the last period.
-    counts = np.bincount(moves.step)
-    period = ((np.cumsum(counts) - counts / 2) * periods / log.n).astype(int)[moves.step]
+    period = periods_of(np.bincount(moves.step), periods)[moves.step]
     block = period * groups + group
     if not np.bincount(block, minlength=groups * periods).all():
         raise DataError(f"blocks={tuple(shape)} leaves a block without transitions. Use fewer.")

@@ -10,7 +10,7 @@ from scipy import special
 
 from qformula.arrays import Floats
 from qformula.process.estimator import Side
-from qformula.process.log import Log
+from qformula.process.log import Log, periods_of
 
 _PERIODS = 5
 
@@ -26,16 +26,8 @@ class Diagnostics:
 
 
 def diagnose(log: Log, side: Side) -> Diagnostics:
-    counts = sum(
-        np.bincount(part.log.moves.step, minlength=log.moves.step.max() + 1)
-        for part in side.batches
-    )
-    assert isinstance(counts, np.ndarray)
-    period = (
-        ((np.cumsum(counts) - counts / 2) * _PERIODS / counts.sum())
-        .astype(int)
-        .clip(0, _PERIODS - 1)
-    )
+    counts = np.bincount(np.concatenate([part.log.moves.step for part in side.batches]))
+    period = periods_of(counts, _PERIODS)
     subjects, periods = np.zeros((3, len(log.ids))), np.zeros((3, _PERIODS))
     products = np.zeros(2)
     for solution, batches in zip(side.solutions, side.batches, strict=True):

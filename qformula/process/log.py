@@ -100,9 +100,11 @@ class Log:
     def chunks(self) -> Iterator[Chunk]:
         for start in range(0, self.n, CHUNK):
             moves = self.moves[start : start + CHUNK]
-            rows = moves.rows()
-            here, there = np.searchsorted(rows, moves.row), np.searchsorted(rows, moves.next_row)
-            yield Chunk(self.table.take(rows), replace(moves, row=here, next_row=there))
+            yield self._chunk(moves, moves.rows())
+
+    def _chunk(self, moves: Transitions, rows: Ints) -> Chunk:
+        here, there = np.searchsorted(rows, moves.row), np.searchsorted(rows, moves.next_row)
+        return Chunk(self.table.take(rows), replace(moves, row=here, next_row=there))
 
     @cached_property
     def sample(self) -> Chunk:
@@ -116,8 +118,7 @@ class Log:
             absent = np.bincount(levels[rows], minlength=len(examples)) == 0
             if absent.any():
                 rows = np.union1d(rows, examples[absent])
-        here, there = np.searchsorted(rows, moves.row), np.searchsorted(rows, moves.next_row)
-        return Chunk(self.table.take(rows), replace(moves, row=here, next_row=there))
+        return self._chunk(moves, rows)
 
     @cached_property
     def action_counts(self) -> Ints:
@@ -144,3 +145,8 @@ class Log:
         """Enough to know these transitions again, and nothing about any one of them."""
         mean, sd = (float(f"{x:.10g}") for x in (self.moves.reward.mean(), self.rewards.sd))
         return self.n, mean, sd
+
+
+def periods_of(counts: Ints, n_periods: int) -> Ints:
+    """Each step's period, such that periods share the steps' `counts` about equally."""
+    return np.asarray((np.cumsum(counts) - counts / 2) * n_periods / counts.sum()).astype(int)

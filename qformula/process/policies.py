@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +26,7 @@ _SUM_TOLERANCE = 1e-6
 _TRUTH = {"True": "1", "False": "0", "TRUE": "1", "FALSE": "0", "true": "1", "false": "0"}
 
 
-class Rule:
+class Rule(ABC):
     """A policy of the package's own making, which reads states without leaving the design layer."""
 
     description = "a learned policy"
@@ -33,9 +34,9 @@ class Rule:
     columns: tuple[str, ...]
     learned_from: tuple[int, float, float] | None = None
 
+    @abstractmethod
     def chances(self, table: Table) -> Floats:
         """(rows, options)."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,8 @@ def read_policy(policy: Any, log: Log) -> Policy:
         description, wishes = policy.description, partial(_by_rule, policy, options)
     elif isinstance(policy, Mapping):
         chances = _from_mapping(policy, options)
-        pairs = zip(range(len(chances)), chances, strict=True)
         description = ", ".join(
-            f"{options.describe(a)} with probability {p:.3g}" for a, p in pairs if p
+            f"{options.describe(a)} with probability {p:.3g}" for a, p in enumerate(chances) if p
         )
         wishes = partial(_everywhere, chances)
     elif callable(policy):

@@ -145,7 +145,9 @@ def _options(process: Process, table: Table, live: Ints) -> tuple[Options, Ints]
     column = table.subset(live)[name]
     if isinstance(column, Factor):
         check_labels(column, name)
-    if (count := len(as_factor(column).present())) > limits.OPTIONS:
+    if not (count := len(as_factor(column).present())):
+        raise DataError(f"The treatment {name!r} is missing in every row. Check that column.")
+    if count > limits.OPTIONS:
         raise DataError(
             f"The treatment {name!r} has {count:,} options; the limit is {limits.OPTIONS}. Group"
             " them into fewer."

@@ -21,7 +21,7 @@ from qformula.trial.eligibility import assign_branches
 from qformula.trial.model import Choices, Model, choices
 from qformula.trial.options import Option
 
-_RESULT_COLUMNS = ("advantage", "conf_low", "conf_high", "decisive", "not_ruled_out")
+RESULT_COLUMNS = ("advantage", "conf_low", "conf_high", "decisive", "not_ruled_out")
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def predict(rules: Sequence[Rule], table: Table) -> pd.DataFrame:
 
 def recommend(rules: Sequence[Rule], table: Table, level: float) -> pd.DataFrame:
     names = dict.fromkeys(name for rule in rules for name in rule.model.options.treatments)
-    if clash := [name for name in names if name in _RESULT_COLUMNS]:
+    if clash := [name for name in names if name in RESULT_COLUMNS]:
         raise DataError(f"The treatment {listing(clash)} has a result column's name. Rename it.")
     treatments = {name: np.full(table.n, np.nan, dtype=object) for name in names}
     figures = np.full((3, table.n), np.nan)
@@ -144,7 +144,7 @@ def recommend(rules: Sequence[Rule], table: Table, level: float) -> pd.DataFrame
     results = (*figures, figures[1] > 0, not_ruled_out)
     columns = {name: pd.Series(cells).infer_objects().array for name, cells in treatments.items()}
     return pd.DataFrame(
-        {**columns, **dict(zip(_RESULT_COLUMNS, results, strict=True))}, index=table.index
+        {**columns, **dict(zip(RESULT_COLUMNS, results, strict=True))}, index=table.index
     )
 
 

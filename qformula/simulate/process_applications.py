@@ -8,19 +8,13 @@ from scipy.special import expit, softmax
 from qformula.arrays import Floats, Ints
 from qformula.errors import QFormulaError
 from qformula.simulate.process_grid import Chances
-from qformula.simulate.processes import ProcessScenario, choose
+from qformula.simulate.processes import ProcessScenario, World, choose
 
 _PATHS = 40_000
 
 
-class _Simulated:
+class _Simulated(World):
     """A world whose true values are found by simulating many paths from a fixed seed."""
-
-    def start(self, n: int, rng: np.random.Generator) -> Floats:
-        raise NotImplementedError
-
-    def move(self, x: Floats, a: Ints, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        raise NotImplementedError
 
     def values(self, policy: Chances | None, discount: float, x: Floats) -> tuple[Floats, float]:
         if policy is None:
