@@ -52,7 +52,7 @@ def check_probabilities(trial: Trial, point: Induction) -> None:
                     f" {target.min():.3g} to {target.max():.3g}, outside that for"
                     f" {people(outside.sum())}. {remedy}"
                 )
-            if np.ptp(target) == 0:
+            if np.ptp(target) == 0 and target[0] in (0, 1):
                 raise DataError(
                     f"The reward is {abs(target[0]):g} for everyone, so there is nothing to fit."
                     " Check it."

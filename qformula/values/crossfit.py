@@ -49,7 +49,7 @@ def cross_fit(
 ) -> CrossFit:
     """Doubly robust values. Several random splits are averaged, unless that would be slow."""
     problem = trial.problem
-    count, repeats = (5, 1) if problem.first_parametric else (10, 5 if problem.n <= 20_000 else 1)
+    count, repeats = (5, 1) if problem.first_parametric else (10, 3 if problem.n <= 20_000 else 1)
     if problem.n_units < count:
         raise DataError(
             f"Cross-fitting needs at least {count} people or clusters; there are {problem.n_units}."

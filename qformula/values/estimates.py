@@ -119,7 +119,10 @@ class Estimates(pd.DataFrame):
 
     def _several(self) -> Joint:
         if self._joint is None or len(self._joint.names) < 2:
-            raise QFormulaError("This needs several regimes. Pass regime_value() a list of them.")
+            raise QFormulaError(
+                "This needs the values of several regimes, from regime_value() or"
+                " embedded_regimes()."
+            )
         return self._joint
 
     def __repr__(self) -> str:

@@ -3,18 +3,23 @@
 import numpy as np
 
 from qformula import limits
+from qformula.arrays import Floats
 from qformula.engine.batch import full_sample
 from qformula.engine.induction import Induction
 from qformula.errors import DataError
 from qformula.report.weights import describe_weights
 from qformula.results.record import Record
+from qformula.results.tables import FIGURES
+from qformula.settings import Settings
 from qformula.trial.propensity import with_propensities
-from qformula.values.crossfit import cross_fit
+from qformula.values.crossfit import CrossFit, cross_fit
 from qformula.values.embedded import embedded
-from qformula.values.estimates import Estimates, Joint, from_scores
+from qformula.values.estimates import Estimates, from_scores
 from qformula.values.estimators import check_supported, path_weights
 from qformula.values.notes import sample_notes
 from qformula.values.regimes import Regime
+
+_MOST_STRETCH = 1.5  # in standard errors; a learner's flattery has no bound of its own
 
 
 def learned_value(record: Record) -> Estimates:
@@ -41,14 +46,10 @@ def learned_value(record: Record) -> Estimates:
                 f"No gain is shown over {regime.name}, which some people had no chance of."
             )
 
-    crossed = cross_fit(trial, settings, fixed, learn=True)
-    extra = np.zeros((len(crossed.values),) * 2)
-    extra[0, 0] = max(crossed.instability, 0)
+    # The rule fitted to everyone is scored too, as if it were fixed: that is the flattering value.
+    crossed = cross_fit(trial, settings, [learned, *fixed], learn=True)
+    figures = _figures(crossed, settings)
     names = [regime.name for regime in (learned, *fixed)]
-    joint = Joint(names, crossed.values, from_scores(crossed.scores, extra), settings.level)
-    unit = np.eye(len(names))
-    figures = joint.figures(np.vstack([unit[0], settings.sign * (unit[0] - unit[1:])]))
-    figures["p_value"][0] = np.nan
     weights = path_weights(trial, point, learned)[0]
     notes = [
         "value: the mean total reward if new patients like these followed the learned rule. It is"
@@ -60,4 +61,31 @@ def learned_value(record: Record) -> Estimates:
         *sample_notes(trial, settings),
     ]
     columns = {"quantity": ["value"] + ["gain over"] * len(fixed), "regime": names, **figures}
-    return Estimates.of(columns, notes, settings.level, joint)
+    return Estimates.of(columns, notes, settings.level)
+
+
+def _figures(crossed: CrossFit, settings: Settings) -> dict[str, Floats]:
+    """The value, then each gain. `crossed` has the honest value, the flattering one, and the rest.
+
+    When treatments nearly tie, the folds' rules disagree and the honest estimate falls short of the
+    rule fitted to everyone, so the favourable end is stretched towards the flattering value. When
+    one treatment wins by luck in every fold, no cross-fitting can tell, so the unfavourable end
+    gets only a third of the error rate.
+    """
+    unit, alpha = settings.sign * np.eye(len(crossed.values)), 1 - settings.level
+    rivals = np.vstack([0 * unit[0], unit[2:]])
+    honest, flattering = unit[0] - rivals, unit[1] - rivals
+    extra = np.diag(np.abs(unit[0]) * max(crossed.instability, 0))
+    estimates = honest @ crossed.values
+    worse = from_scores(crossed.scores, extra).infer(honest, estimates, 1 - 2 * alpha / 3)
+    stretch = np.clip(flattering @ crossed.values - estimates, 0, _MOST_STRETCH * worse.std_error)
+    better = from_scores(crossed.scores).infer(
+        honest, estimates + stretch, max(0.01, 1 - 4 * alpha / 3)
+    )
+    p_value = np.where(estimates + stretch < 0, 0.75 * better.p_value, 1)
+    p_value = np.where(estimates > 0, np.minimum(1, 1.5 * worse.p_value), p_value)
+    low, high = worse.conf_low, better.conf_high
+    if not settings.maximize:  # the value goes back to its own sign; a gain stays positive
+        estimates[0], low[0], high[0] = -estimates[0], -high[0], -low[0]
+    p_value[0] = np.nan
+    return dict(zip(FIGURES, (estimates, worse.std_error, low, high, p_value), strict=True))
