@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from qformula import limits
 from qformula.errors import QFormulaError, require_choice
@@ -205,14 +206,14 @@ def _rules(regime: Any) -> Any:
 
 
 def _overlap(fit: Fitted, trial: Trial) -> bool:
-    """Whether the rule's own rows are these, in whatever order."""
-    columns = sorted(
-        name for name in set[str]().union(*trial.outcomes) | trial.future(0) if name in fit.table
-    )
-    if fit.table.n != trial.table.n or not columns:
-        return False
+    """Whether a rule was learned from many of these rows. If all columns are discrete, other
+    people's rows look the same, so only the whole frames can be compared."""
+    used = {name for stage in trial.branches for branch in stage for name in branch.model.columns}
+    columns = sorted(name for name in used | trial.future(0) if name in fit.table)
     ours, theirs = (
-        t.frame(columns).sort_values(columns).reset_index(drop=True)
-        for t in (trial.table, fit.table)
+        pd.util.hash_pandas_object(table.frame(columns), index=False)
+        for table in (trial.table, fit.table)
     )
-    return bool(ours.astype(object).equals(theirs.astype(object)))
+    if ours.duplicated().mean() > 0.02:
+        return sorted(ours) == sorted(theirs)
+    return bool(ours.isin(theirs).mean() > 0.1)

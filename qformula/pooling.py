@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from qformula.arrays import Floats
 from qformula.errors import QFormulaError
 from qformula.fit import Fit
 
@@ -47,14 +48,23 @@ def pool(results: Iterable[Fit | pd.DataFrame]) -> pd.DataFrame:
     estimate, error, low, high = np.array(
         [table[_FIGURES].to_numpy(float).T for table in tables]
     ).transpose(1, 0, 2)
-    is_ratio = (
-        labels[0].get("effect", pd.Series("", labels[0].index)).str.contains("ratio").to_numpy()
+    # Ratios are pooled on the log scale, and risks, which have no p-value, on the logit scale.
+    effect = labels[0].get("effect", pd.Series("", labels[0].index))
+    is_ratio = effect.str.contains("ratio").to_numpy()
+    is_risk = (
+        (effect == "mean").to_numpy()
+        & np.isnan(np.asarray(tables[0].get("p_value", 0)))
+        & (low[0] > 0)
     )
+
+    def slope(values: Floats) -> Floats:
+        return np.where(is_ratio, values, np.where(is_risk, values * (1 - values), 1))
+
     with np.errstate(divide="ignore", invalid="ignore"):
-        error = np.where(is_ratio, error / estimate, error)
-        estimate, low, high = np.where(
-            is_ratio, np.log([estimate, low, high]), [estimate, low, high]
-        )
+        error, figures = error / slope(estimate), np.array([estimate, low, high])
+        figures[..., is_ratio] = np.log(figures[..., is_ratio])
+        figures[..., is_risk] = special.logit(figures[..., is_risk])
+        estimate, low, high = figures
         middle = (low + high) / 2
         within = (((high - low) / 2 / special.ndtri(1 - tail)) ** 2).mean(axis=0)
         between = (1 + 1 / m) * middle.var(axis=0, ddof=1)
@@ -65,9 +75,10 @@ def pool(results: Iterable[Fit | pd.DataFrame]) -> pd.DataFrame:
     error = np.sqrt((error**2).mean(axis=0) + (1 + 1 / m) * estimate.var(axis=0, ddof=1))
     pooled = np.array([estimate.mean(axis=0), centre - half, centre + half])
     pooled[:, is_ratio] = np.exp(pooled[:, is_ratio])
+    pooled[:, is_risk] = special.expit(pooled[:, is_risk])
     table = labels[0].assign(
         estimate=pooled[0],
-        std_error=np.where(is_ratio, error * pooled[0], error),
+        std_error=error * slope(pooled[0]),
         conf_low=pooled[1],
         conf_high=pooled[2],
     )

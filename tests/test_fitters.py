@@ -272,3 +272,44 @@ def last(stages, **keys):
 def test_refusals(analyse, message):
     with pytest.raises(qf.QFormulaError, match=message):
         analyse()
+
+
+def test_a_separated_cell_changes_no_other():
+    site = np.where(np.arange(600) < 8, "small", "large")
+    none = BINARY.assign(
+        site=site, Y=BINARY["Y"] * (site == "large"), A1=BINARY["A1"] * (site == "large")
+    )
+    for method, stage, without in (
+        (
+            qf.qlearn,
+            qf.Stage("Y ~ site + X1 + A2", "A2", family="binomial"),
+            {"formula": "Y ~ X1 + A2"},
+        ),
+        (qf.dwols, qf.Stage("Y ~ A1", "A1", propensity="~ X1 + site"), {"propensity": "~ X1"}),
+    ):
+        found, expected = (
+            method(stage, none).tidy(),
+            method(replace(stage, **without), none[8:]).tidy(),
+        )
+        assert_allclose(
+            found.iloc[-1, 3:5].astype(float), expected.iloc[-1, 3:5].astype(float), rtol=1e-3
+        )
+
+
+def test_two_waves_of_drop_out_by_hand():
+    rng, data = np.random.default_rng(2), OBSERVED.copy()
+    early = rng.random(600) < expit(data["X1"] - 1)
+    late = ~early & (rng.random(600) < expit(data["X2"] - 1))
+    data.loc[early, ["X2", "A2", "Y"]] = data.loc[late, "Y"] = np.nan
+    data["w"] = 1 / chances(data[["X1"]], ~early)[:, 1]
+    data.loc[~early, "w"] /= chances(data.loc[~early, ["X2"]], ~late[~early])[:, 1]
+    options = {"carry": "observed", "interval": None}
+    fit = qf.qlearn(CONFOUNDED, data, retention={1: "~ X1", 2: "~ X2"}, **options)
+    by_hand = qf.qlearn(CONFOUNDED, data[~early & ~late], weights="w", **options)
+    pd.testing.assert_frame_equal(fit.tidy(), by_hand.tidy(), atol=1e-7)
+
+
+def test_people_who_face_no_decision_are_not_stayers():
+    stage = qf.Stage("Y ~ A2", "A2", eligible="A1 == 1")
+    fits = [qf.qlearn(stage, d, retention="~ X2").tidy() for d in (LEFT, LEFT[LEFT["A1"] == 1])]
+    pd.testing.assert_frame_equal(*fits, atol=1e-6)

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -248,3 +249,57 @@ def test_pooling_copies_changes_nothing():
         assert_allclose(qf.pool([table, table])[FIGURES], table[FIGURES])
     with pytest.raises(qf.QFormulaError, match="other rows"):
         qf.pool([fit.tidy(1), fit.tidy(2)])
+
+
+def test_no_analysis_compares_options_among_people_who_had_no_choice():
+    data = DATA.assign(A1=DATA["A1"].where(DATA["O1"] == 1, 1), p=np.where(DATA["O1"] == 1, 0.5, 1))
+    for propensity in ("p", "~ O1", "equal"):
+        for analyse in (qf.embedded_regimes, qf.main_effects):
+            with pytest.raises(qf.DataError, match=r"had no chance|with the same 'O1' received"):
+                analyse(qf.Stage("Y ~ O1 + A1", "A1", propensity=propensity), data)
+
+
+@pytest.mark.parametrize("cluster", [None, "site"])
+def test_equal_chances_among_options_that_depend_on_the_first_are_refused(cluster):
+    data = DATA.assign(A2=2 * DATA["A1"] + DATA["A2"], site=np.arange(300) % 10)[:120]
+    stages = [STAGES[0], replace(STAGES[1], formula="Y ~ factor(A2)")]
+    with pytest.raises(qf.DataError, match="same earlier treatment"):
+        qf.embedded_regimes(stages, data, cluster=cluster)
+
+
+def test_stand_ins_had_all_the_same_treatments():
+    data = pd.DataFrame(list(product([0, 1], repeat=3)) * 10, columns=["A1", "A2", "A3"])
+    data["Y"] = data.sum(axis=1).mask((data["A1"] == 1) & (data.index < 40))
+    stages = [
+        qf.Stage(f"{'Y' * (a == 'A3')} ~ {a}", a, propensity="equal") for a in data.columns[:3]
+    ]
+    assert_allclose(
+        qf.regime_value(stages, data, {"all": [1, 1, 1], "two": [0, 1, 1]}, estimator="ipw")[
+            "estimate"
+        ],
+        [3, 2],
+    )
+
+
+def test_a_regime_is_not_valued_on_its_responders_alone():
+    data = DATA.assign(Y=DATA["Y"].mask((DATA["A1"] == 1) & (DATA["A2"] == 1)))
+    found = qf.embedded_regimes(STAGES, data)
+    assert_allclose(found["estimate"], qf.embedded_regimes(STAGES, DATA)["estimate"][:3])
+    assert "Left out A1 = 1, A2 = 1" in str(found)
+    with pytest.raises(qf.DataError, match=r"none of .* has an outcome"):
+        qf.regime_value(STAGES, data, ONES, estimator="ipw")
+
+
+def test_no_events_is_not_certainty():
+    data = pd.DataFrame({"A": np.repeat([0, 1], 100), "Y": np.arange(200) >= 190})
+    stage = qf.Stage("Y ~ A", "A", propensity="equal")
+    rows = [qf.regime_value(stage, data, [0], estimator=name) for name in VALUE_ESTIMATORS]
+    for table in (*rows, qf.qlearn(stage, data, maximize=False, rng=1).value()):
+        assert table["conf_high"][0] > 1 - 0.025 ** (1 / 100)  # Clopper and Pearson's bound
+    risks = qf.qlearn(replace(stage, family="binomial"), data).effects()
+    assert_allclose(qf.pool([risks, risks])[FIGURES], risks[FIGURES])
+
+
+def test_most_of_a_rules_own_rows_flatter_it_too():
+    with pytest.warns(UserWarning, match="flattered"):
+        qf.regime_value(STAGES, DATA[1:], qf.qlearn(STAGES, DATA))

@@ -19,7 +19,8 @@ def overlap_weights(decision: Decision, propensity: ByRow, rows: slice) -> Float
     """dWOLS's (B, t) weights: (1 / chance received) / sum of (1 / chance), or |A - p| for two."""
     chances, received = _by_slot(decision, propensity, rows)
     inverse = (decision.shares[:, None, rows] > 0) / (chances + 1e-100)
-    return np.asarray((inverse * received).sum(axis=0) / (inverse.sum(axis=0) + 1e-300))
+    weights = (inverse * received).sum(axis=0) / (inverse.sum(axis=0) + 1e-300)
+    return np.maximum(weights, 1e-7)  # so that a cell with no choice still has its own main effect
 
 
 def instrument(decision: Decision, propensity: ByRow, rows: slice) -> Floats:

@@ -17,6 +17,8 @@ from qformula.engine.least_squares import sandwich, solve
 from qformula.engine.logistic import fit_binomial, fit_classes, probabilities
 from qformula.engine.problem import Key
 
+_LEAST_UNSEEN = 0.05
+
 
 @dataclass
 class Induction:
@@ -76,7 +78,12 @@ class Induction:
     def _chances(self, key: Key, rows: slice) -> Floats:
         classes = self.batch.problem.nuisances[key]
         basis, allowed = classes.regression.basis[rows], classes.allowed[:, rows]
-        return probabilities(self.solutions[key].coefficients, basis, allowed)
+        fit = self.solutions[key]
+        chances = probabilities(fit.coefficients, basis, allowed)
+        if fit.separated.any():  # someone left out of a separated fit may do what it rules out
+            unseen = fit.separated[:, None] & (self.batch.row_counts(rows) == 0)
+            chances = np.maximum(chances, _LEAST_UNSEEN * unseen * allowed[:, None])
+        return chances
 
     def propensity(self, key: Key, rows: slice) -> Floats:
         """(options, B or 1, t): the chance of each option at a branch."""

@@ -33,7 +33,8 @@ def trained(learner: Any, features: Floats, target: Floats, weights: Floats, see
     options = {}
     if np.ptp(weights) > 0:
         name, last = model.steps[-1] if hasattr(model, "steps") else ("", model)
-        if "sample_weight" not in inspect.signature(last.fit).parameters:
+        accepted = inspect.signature(last.fit).parameters.values()
+        if not any(p.name == "sample_weight" or p.kind is p.VAR_KEYWORD for p in accepted):
             raise QFormulaError(
                 f"{type(last).__name__} takes no sample_weight, which weights= and retention= need."
                 " Choose a learner that does."
@@ -41,7 +42,7 @@ def trained(learner: Any, features: Floats, target: Floats, weights: Floats, see
         options[f"{name}__sample_weight" if name else "sample_weight"] = weights / weights.mean()
     try:
         model.fit(features, target, **options)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise QFormulaError(f"{type(model).__name__} could not be fitted: {error}") from error
     return model
 

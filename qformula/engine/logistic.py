@@ -1,26 +1,27 @@
 """Logistic regression, with two or more classes, by Newton's method for a whole batch at once.
 
-When a fit is separated, so that its coefficients run off to infinity, its targets are shrunk a
-little towards even chances, as if p more people had been spread evenly over the sample. That has
-a finite solution, and does not depend on how the terms are coded.
+A fit is separated when some cell has only one outcome, so that some coefficients run off to
+infinity. The others still converge to what the remaining people say, and are never disturbed.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations_with_replacement
 
 import numpy as np
 
 from qformula.arrays import Floats, Mask
-from qformula.engine.batch import Batch, ByRow, Equation, Solution
+from qformula.engine.batch import Batch, Equation, Solution
 from qformula.engine.least_squares import solve
 from qformula.engine.problem import Classes, Regression
-from qformula.engine.products import outer_products, symmetric
+from qformula.engine.products import outer_products, quadratic_forms, symmetric
 
 _ITERATIONS = 22
 _CONVERGED = 1e-7
 _LONGEST_STEP = 2.0  # in the root mean square of the log odds
+_CERTAIN = 13.0  # log odds that only a runaway fit reaches
+_NEGLIGIBLE = 1e-5
 _RIDGE = 1e-13  # holds still any direction that a resample, or the allowed classes, leave free
 
 
@@ -75,39 +76,57 @@ def _newton(
     return coefficients, curvature, unsettled & (length * farthest > 0.1)
 
 
-def shrinkage(regression: Regression) -> float:
-    """The share of a separated fit's targets that is replaced by even chances."""
-    p = regression.basis.shape[1]
-    return float(p / (p + regression.members.sum()))
-
-
-def _shrunk(target: ByRow, even: ByRow, share: Floats, rows: slice) -> Floats:
-    return target(rows) * (1 - share) + even(rows) * share
-
-
-def _constant(value: float, rows: slice) -> Floats:
-    return np.array([[value]])
-
-
 def fit_binomial(equation: Equation) -> Solution:
-    """A Q-function with a logit link. Its targets may be probabilities rather than 0 or 1."""
+    """A Q-function with a logit link. Its targets may be probabilities rather than 0 or 1.
+
+    A separated cell is given half an event and half a non-event, spread over its people, so that
+    its log odds are finite. Its weight is made tiny, so that it decides nothing else.
+    """
     linear, regression = solve(equation), equation.regression  # which restores any lost cell
     floor, equation = regression.floor, linear.equation
     assert floor is not None
     allowed = np.ones((2, len(regression.members)), dtype=bool)
 
-    def attempt(target: ByRow) -> tuple[Floats, Floats, Mask]:
-        return _newton(
-            equation.batch, regression, allowed, lambda rows: np.clip(target(rows) - floor, 0, 1)
-        )
+    def attempt(equation: Equation) -> tuple[Floats, Floats, Mask]:
+        def target(rows: slice) -> Floats:
+            return np.clip(equation.target(rows) - floor, 0, 1)
 
-    coefficients, hessian, separated = attempt(equation.target)
+        return _newton(equation.batch, regression, allowed, target)
+
+    coefficients, hessian, separated = attempt(equation)
     if separated.any():
-        share = np.where(separated, shrinkage(regression), 0)[:, None]
-        shrunk = partial(_shrunk, equation.target, partial(_constant, floor + 0.5), share)
-        equation = replace(equation, target=shrunk)
-        coefficients, hessian, _ = attempt(shrunk)
+        cells = _SeparatedCells(
+            equation,
+            coefficients * separated[:, None],
+            np.asarray(np.linalg.inv(linear.gram), float),
+        )
+        equation = replace(
+            equation, batch=equation.batch.weighted(cells.weights), target=cells.target
+        )
+        coefficients, hessian, _ = attempt(equation)
     return Solution(equation, coefficients, hessian, linear.restored, separated)
+
+
+@dataclass(frozen=True)
+class _SeparatedCells:
+    equation: Equation
+    runaway: Floats  # (B, p) coefficients on their way to infinity; zero in the other resamples
+    inverse_gram: Floats  # (B, p, p) of the linear fit
+
+    def _inside(self, rows: slice) -> Mask:
+        return np.asarray(np.abs(self.runaway @ self.equation.regression.basis[rows].T) > _CERTAIN)
+
+    def weights(self, rows: slice) -> Floats:
+        return np.where(self._inside(rows), _NEGLIGIBLE, 1)
+
+    def target(self, rows: slice) -> Floats:
+        regression, y = self.equation.regression, self.equation.target(rows)
+        # A person's leverage is about one over the size of their cell.
+        leverage = self.equation.batch.weigh(
+            quadratic_forms(self.inverse_gram, regression.basis[rows]), rows
+        )
+        share = self._inside(rows) * leverage / (1 + leverage)
+        return y + share * ((regression.floor or 0) + 0.5 - y)
 
 
 def _observed(classes: Classes, rows: slice) -> Floats:
@@ -116,20 +135,13 @@ def _observed(classes: Classes, rows: slice) -> Floats:
     )
 
 
-def _even(classes: Classes, rows: slice) -> Floats:
-    allowed = classes.allowed[:, None, rows]
-    return np.asarray(allowed[1:] / np.maximum(allowed.sum(axis=0), 1))
-
-
 def fit_classes(batch: Batch, classes: Classes) -> Solution:
-    """A model for which treatment was given, or for who stayed."""
-    target: ByRow = partial(_observed, classes)
-    coefficients, hessian, separated = _newton(batch, classes.regression, classes.allowed, target)
-    if separated.any():
-        share = np.where(separated, shrinkage(classes.regression), 0)[:, None]
-        target = partial(_shrunk, target, partial(_even, classes), share)
-        coefficients, hessian, _ = _newton(batch, classes.regression, classes.allowed, target)
-    equation = Equation(batch, classes.regression, target)
+    """A model for which treatment was given, or for who stayed. A separated cell's chances are left
+    at almost 0 and 1, which is what the data say."""
+    equation = Equation(batch, classes.regression, partial(_observed, classes))
+    coefficients, hessian, separated = _newton(
+        batch, classes.regression, classes.allowed, equation.target
+    )
     return Solution(equation, coefficients, hessian, np.zeros_like(separated), separated)
 
 

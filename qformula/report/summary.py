@@ -186,8 +186,8 @@ def _details(record: Record, part: BranchRecord) -> Iterator[str]:
         yield f"Residual standard error: {sd:.4g} on {freedom:,} degrees of freedom"
     if record.point.solutions[part.key].separated[0]:
         yield (
-            "Separation: some cell has only one outcome, so the log odds would be infinite; the"
-            " rewards were shrunk slightly towards one half"
+            "Separation: some cell has only one outcome, so its log odds would be infinite; it"
+            " was given half an event of the other kind, which changes no other cell"
         )
     yield (
         f"Near ties: for {part.tie_share:.0%} of people, the best two options are within 3.3"
@@ -207,7 +207,7 @@ def _details(record: Record, part: BranchRecord) -> Iterator[str]:
     if interval.n_separated:
         yield (
             f"Separated: {interval.n_separated:,} of {settings.n_boot:,} resamples had a logistic"
-            " fit with no finite solution, and were refitted with slightly shrunken outcomes"
+            " fit in which some cell had only one outcome"
         )
     if silent and settings.interval is not None:
         yield (
@@ -228,6 +228,8 @@ def _weights(record: Record, part: BranchRecord) -> Iterator[str]:
             f"Propensity: {part.rule.model.stage.propensity}; the option received had a chance of"
             f" {chances.min():.3g} to {chances.max():.3g}"
         )
+        if certain := int((chances > 1 - 1e-6).sum()):
+            yield f"No choice: {people(certain)} had no chance of any other option"
     settings = record.settings
     if settings.method == "dwols" or settings.weights is not None or settings.retention is not None:
         yield f"Weights: {describe_weights(record.regression_weights(part))}"

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from qformula.arrays import Floats, Mask
+from qformula.arrays import Floats, Ints, Mask
 from qformula.engine.learners import trained
 from qformula.engine.problem import Classes, Key
 from qformula.engine.resampling import folds, stream
 from qformula.errors import DataError, QFormulaError, listing, located, people
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Name
-from qformula.formula.values import is_missing, label
+from qformula.formula.values import as_factor, is_missing, label
 from qformula.trial.branch import Branch
 from qformula.trial.nuisance import Covariates, classes, covariates
 from qformula.trial.prepare import Trial
@@ -22,7 +22,7 @@ from qformula.trial.stage import place
 
 LEARNER_FLOOR = 0.01  # a learner's chances are kept above this, or one person could be everything
 _FOLDS = 5
-EXPECTED = 9  # nobody receiving an option that this many were expected to is no accident
+_FEW_LEVELS = 10
 
 
 def with_propensities(
@@ -119,22 +119,37 @@ def _stated(branch: Branch, given: Mapping[Any, Any]) -> Floats:
     return np.asarray(chances / np.maximum(chances.sum(axis=0), 0.5))
 
 
+def no_accident(trial: Trial, branch: Branch, rows: Ints, chances: Floats, rarity: float) -> bool:
+    """Whether these people, who each had these chances of something, were unlikely to all miss it.
+    If whole clusters were treated alike, each counts once."""
+    units, treated = trial.problem.units, branch.received >= 0
+    pairs = units[treated] * len(branch.allowed) + branch.received[treated]
+    by_cluster = len(np.unique(pairs)) == len(np.unique(units[treated]))
+    draws = len(np.unique(units[rows])) if by_cluster else len(rows)
+    return bool((1 - min(1, chances.mean())) ** draws < rarity)
+
+
 def _consistent(trial: Trial, s: int, branch: Branch, chances: Floats) -> Floats:
-    """Later options often depend on the earlier one. Chances that ignore this are too low."""
-    before, units = trial.previous(s), trial.problem.units
-    for arm in np.unique(before[branch.received >= 0]):
-        rows = np.flatnonzero((before == arm) & (branch.received >= 0))
-        expected = chances[:, rows].mean(axis=1) * len(np.unique(units[rows]))
-        never = (expected >= EXPECTED) & (
-            np.bincount(branch.received[rows], minlength=len(chances)) == 0
-        )
-        if never.any():
-            raise DataError(
-                f"propensity gives {branch.model.options.describe(int(never.argmax()))} a chance,"
-                f" yet none of {people(len(rows))} with the same earlier treatment received it. If"
-                " it was not open to them, say who could have what with"
-                " options={condition: list}."
-            )
+    """Options often depend on the earlier treatment, or on response. Chances that ignore this are
+    too low, which shows as options that a whole group never received."""
+    groupings = {"earlier treatment": (trial.previous(s), 1e-4)}
+    for name in set(branch.model.columns) - set(branch.model.stage.treatments):
+        if len((factor := as_factor(trial.table[name])).levels) <= _FEW_LEVELS:
+            groupings[repr(name)] = factor.codes, 1e-7
+    for what, (codes, rarity) in sorted(groupings.items(), reverse=True):
+        for code in np.unique(codes[branch.received >= 0]):
+            rows = np.flatnonzero((codes == code) & (branch.received >= 0))
+            unseen = np.bincount(branch.received[rows], minlength=len(chances)) == 0
+            missed = chances[unseen][:, rows]
+            if missed.any() and no_accident(trial, branch, rows, missed.sum(axis=0), rarity):
+                option = branch.model.options.describe(
+                    np.flatnonzero(unseen)[missed.sum(axis=1).argmax()]
+                )
+                raise DataError(
+                    f"propensity gives {option} a chance, yet none of {people(len(rows))} with the"
+                    f" same {what} received it. If it was not open to them, say who could have"
+                    " what with options={condition: list}."
+                )
     return chances
 
 

@@ -25,6 +25,17 @@ def observed_at(trial: Trial, s: int) -> Mask:
     return np.asarray(observed)
 
 
+def _still_there(trial: Trial, s: int) -> Mask:
+    """Who has all of stage `s`, and then reached the next decision or was known not to face it."""
+    stayed = observed_at(trial, s)
+    if s + 1 < len(trial.branches):
+        reached = trial.assigned[s + 1] == NOT_ELIGIBLE
+        for branch in trial.branches[s + 1]:
+            reached |= branch.history_known & (branch.received >= 0)
+        stayed &= reached
+    return stayed
+
+
 def prepare_with_retention(stages: Stages, table: Table, settings: Settings) -> Trial:
     """Prepare a trial; with `retention`, prepare it again without those who proved to have left."""
     trial = prepare(stages, table, settings)
@@ -37,15 +48,17 @@ def prepare_with_retention(stages: Stages, table: Table, settings: Settings) -> 
             f"retention takes a formula, or {{stage: formula}} for stages 1 to {count}; got"
             f" {given!r}."
         )
-    at_risk, stayed = np.ones(table.n, dtype=bool), np.ones(table.n, dtype=bool)
+    # Someone who faces no decision at all has nothing to be observed, and is no stayer.
+    involved = at_risk = stayed = np.asarray((trial.assigned != NOT_ELIGIBLE).any(axis=0))
     models: dict[Key, Classes] = {}
     for s in range(max(formulas)):
-        stayed = stayed & observed_at(trial, s)
-        if s + 1 in formulas and (stayed != at_risk).any():
+        stayed = stayed & _still_there(trial, s)
+        if s + 1 in formulas:
             with located(place(s)):
-                models[-1, len(models)] = _model(trial, s, formulas[s + 1], at_risk, stayed)
-            at_risk = stayed
-    trial = prepare(stages, table, settings, absent=~stayed)
+                model = _model(trial, s, formulas[s + 1], at_risk, stayed)
+            if (stayed != at_risk).any():
+                models[-1, len(models)], at_risk = model, stayed
+    trial = prepare(stages, table, settings, absent=involved & ~stayed)
     return replace(trial, problem=replace(trial.problem, nuisances=models, retention=tuple(models)))
 
 

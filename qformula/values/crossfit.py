@@ -50,9 +50,11 @@ def cross_fit(
     """Doubly robust values. Several random splits are averaged, unless that would be slow."""
     problem = trial.problem
     count, repeats = (5, 1) if problem.first_parametric else (10, 3 if problem.n <= 20_000 else 1)
-    if problem.n_units < count:
+    count = min(count, problem.n_units)
+    if count < 5:
         raise DataError(
-            f"Cross-fitting needs at least {count} people or clusters; there are {problem.n_units}."
+            f"Cross-fitting needs at least 5 people or clusters; there are {count}. With so few,"
+            " value a rule that was fixed in advance, with regime_value() and linear models."
         )
     tasks = [(trial, settings, regimes, learn, count, repeat) for repeat in range(repeats)]
     terms, weights, instability = (

@@ -6,16 +6,18 @@ import numpy as np
 
 from qformula.arrays import Floats, Ints
 from qformula.engine.induction import Induction
-from qformula.engine.logistic import shrinkage
 from qformula.engine.problem import Key
 from qformula.errors import DataError, located, people
 from qformula.trial.eligibility import NOT_ELIGIBLE
 from qformula.trial.prepare import Trial
-from qformula.trial.propensity import EXPECTED
+from qformula.trial.propensity import no_accident
 from qformula.trial.stage import place
-from qformula.values.missing import filled, likeness
+from qformula.values.missing import filled, likeness, stranded
 from qformula.values.regimes import Regime
 from qformula.values.weighting import complete_weights, inverse_chance, received_chance
+
+NO_CHANCE = 1e-6
+_MOST_STRANDED = 0.1  # of a regime's weight, that may be on courses with no recorded outcome
 
 
 def slots(trial: Trial, regime: Regime) -> dict[Key, Ints]:
@@ -28,36 +30,55 @@ def slots(trial: Trial, regime: Regime) -> dict[Key, Ints]:
     return found
 
 
-def check_supported(trial: Trial, regime: Regime, point: Induction) -> None:
-    """Refuse a regime that needs an option which its followers had no chance of."""
+def check_supported(trial: Trial, regime: Regime, point: Induction, *, models: bool) -> None:
+    """Refuse a regime that needs an option which its followers had no chance of. With `models`, its
+    Q-values must be identified too."""
     for key, decision in trial.problem.decisions.items():
         branch, wanted = trial.branches[key[0]][key[1]], regime.options[key]
-        on_path = regime.followers(trial, key[0]) & branch.predicted
-        lacking = on_path & ~(decision.slots == wanted).any(axis=0)
-        source = trial.problem.propensities.get(key)
-        if source is not None:
+        on_path = regime.followers(trial, key[0]) & branch.allowed.any(axis=0) & (wanted >= 0)
+        lacking = on_path & branch.predicted & ~(decision.slots == wanted).any(axis=0) & models
+        chances = branch.allowed / np.maximum(branch.allowed.sum(axis=0), 1)
+        if key in trial.problem.propensities:
             chances = point.propensity(key, slice(None))[:, 0]
-            chance = np.take_along_axis(chances, np.maximum(wanted, 0)[None], axis=0)[0]
-            least = 1e-6
-            if isinstance(source, tuple) and point.solutions[source].separated[0]:
-                least = shrinkage(trial.problem.nuisances[source].regression)
-            lacking |= on_path & (chance < least) & (chances.sum(axis=0) > 0)
+        chance = np.take_along_axis(chances, np.maximum(wanted, 0)[None], axis=0)[0]
+        lacking |= on_path & (chance < NO_CHANCE) & (chances.sum(axis=0) > 0)
         for option in np.unique(wanted[on_path]):
-            needing = on_path & (wanted == option)
-            units = len(np.unique(trial.problem.units[needing]))
-            if (
-                units / len(branch.allowed) >= EXPECTED
-                and not (branch.received[needing] == option).any()
-            ):
-                lacking |= needing
+            rows = np.flatnonzero(on_path & (wanted == option) & (branch.received >= 0))
+            if len(rows) and not (branch.received[rows] == option).any():
+                lacking[rows] |= no_accident(trial, branch, rows, chance[rows], 1e-4)
         with located(f"{place(key[0], branch.model.branch)}, regime {regime.name!r}"):
             if lacking.any():
                 raise DataError(
                     f"It gives {branch.model.options.describe(wanted[lacking][0])} to people who"
                     f" had no chance of it ({people(lacking.sum())}), so the data cannot say how"
-                    " they would fare. Give them another option; if the propensity is fitted,"
-                    " check that its terms do not determine the treatment."
+                    " they would fare. Give them another option, or say with eligible= or"
+                    " options= who had a choice. If the propensity is fitted, check that its"
+                    " terms do not determine the treatment."
                 )
+
+
+def why_not_weighted(trial: Trial, point: Induction, regime: Regime, weights: Floats) -> str | None:
+    """What stops a regime from being valued by its followers' (n,) weights alone, if anything."""
+    if len(np.unique(trial.problem.units[weights > 0])) < 2:
+        return "fewer than two people or clusters completed it"
+    stages = range(len(trial.branches))
+    lost = regime.followers(trial, len(stages)) & np.any(
+        [stranded(trial, s) for s in stages], axis=0
+    )
+    share = point.batch.row_weights(slice(None))[0] * np.prod(
+        [inverse_chance(trial, point, s)[0] for s in stages], axis=0
+    )
+    if share[lost].sum() > _MOST_STRANDED * weights.sum():
+        return f"on one of its courses of treatment, none of {people(lost.sum())} has an outcome"
+    return None
+
+
+def unseen_variance(trial: Trial, regime: Regime) -> float:
+    """If a regime's followers all had one outcome, such as no event, its value would seem exact.
+    It is then given the variance of a mean of that many of the trial's outcomes."""
+    total = trial.rewards.sum(axis=0)
+    own = total[regime.followers(trial, len(trial.branches)) & ~np.isnan(total)]
+    return float(np.nanvar(total) / len(own)) if len(own) and np.ptp(own) == 0 else 0.0
 
 
 def path_weights(trial: Trial, fits: Induction, regime: Regime) -> Floats:
@@ -70,7 +91,7 @@ def path_weights(trial: Trial, fits: Induction, regime: Regime) -> Floats:
         )
         undecided &= regime.followers(trial, s) & (trial.assigned[s] != NOT_ELIGIBLE)
         needs.append((inverse > 0).all(axis=0) & ~undecided)
-    weights = complete_weights(trial, fits, 0, trial.assigned[0] >= 0, needs)
+    weights = complete_weights(trial, fits, 0, trial.assigned[0] >= 0, needs, by_course=True)
     for inverse in inverses:
         weights *= inverse
     return weights * regime.followers(trial, len(inverses))

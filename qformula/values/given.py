@@ -24,6 +24,8 @@ from qformula.values.estimators import (
     path_weights,
     slots,
     total_reward,
+    unseen_variance,
+    why_not_weighted,
 )
 from qformula.values.notes import sample_notes
 from qformula.values.regimes import Regime
@@ -109,7 +111,7 @@ def given_values(
     uses_models = not estimator.endswith("ipw")
     followed = []
     for regime in regimes:
-        check_supported(trial, regime, point)
+        check_supported(trial, regime, point, models=uses_models)
         if uses_models:
             own = point.under(CarryRule(observed=observed, regime=slots(trial, regime)))
             check_probabilities(trial, own)
@@ -117,11 +119,10 @@ def given_values(
                 refuse_clear_omissions(trial, find_omissions(trial, own))
         if estimator != "regression":
             weights = path_weights(trial, point, regime)[0]
-            if len(np.unique(problem.units[weights > 0])) < 2:
+            if reason := why_not_weighted(trial, point, regime, weights):
                 raise DataError(
-                    f"Fewer than two people or clusters followed the regime {regime.name!r} to the"
-                    " end, so weighting cannot value it. estimator='regression' relies on the"
-                    " models instead."
+                    f"Weighting cannot value the regime {regime.name!r}: {reason}."
+                    " estimator='regression' relies on the models instead."
                 )
             followed.append(f"Followed {regime.name}: {describe_weights(weights)}.")
 
@@ -138,7 +139,10 @@ def given_values(
             method = "Intervals take the fitted models as known."
         else:
             scores, method = _jackknife(trial, settings, terms)
-    joint = Joint([regime.name for regime in regimes], values, from_scores(scores), settings.level)
+    unseen = np.diag([unseen_variance(trial, regime) for regime in regimes])
+    joint = Joint(
+        [regime.name for regime in regimes], values, from_scores(scores, unseen), settings.level
+    )
     figures = joint.figures(np.eye(len(regimes)))
     del figures["p_value"]
     intro = f"The mean total reward under the regime, by the {estimator} estimator. {method}"

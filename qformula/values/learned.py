@@ -15,7 +15,7 @@ from qformula.trial.propensity import with_propensities
 from qformula.values.crossfit import CrossFit, cross_fit
 from qformula.values.embedded import embedded
 from qformula.values.estimates import Estimates, from_scores
-from qformula.values.estimators import check_supported, path_weights
+from qformula.values.estimators import check_supported, path_weights, unseen_variance
 from qformula.values.notes import sample_notes
 from qformula.values.regimes import Regime
 
@@ -30,7 +30,7 @@ def learned_value(record: Record) -> Estimates:
     learned = Regime(
         "learned rule", {part.key: record.best_options(part) for part in record.branches}
     )
-    check_supported(trial, learned, point)
+    check_supported(trial, learned, point, models=True)
     fixed, notes = [], []
     found = embedded(trial)
     if found is None:
@@ -39,7 +39,7 @@ def learned_value(record: Record) -> Estimates:
         )
     for regime in (each.regime for each in found or ()):
         try:
-            check_supported(trial, regime, point)
+            check_supported(trial, regime, point, models=True)
             fixed.append(regime)
         except DataError:
             notes.append(
@@ -48,7 +48,8 @@ def learned_value(record: Record) -> Estimates:
 
     # The rule fitted to everyone is scored too, as if it were fixed: that is the flattering value.
     crossed = cross_fit(trial, settings, [learned, *fixed], learn=True)
-    figures = _figures(crossed, settings)
+    unseen = np.diag([unseen_variance(trial, regime) for regime in (learned, learned, *fixed)])
+    figures = _figures(crossed, unseen, settings)
     names = [regime.name for regime in (learned, *fixed)]
     weights = path_weights(trial, point, learned)[0]
     notes = [
@@ -64,7 +65,7 @@ def learned_value(record: Record) -> Estimates:
     return Estimates.of(columns, notes, settings.level)
 
 
-def _figures(crossed: CrossFit, settings: Settings) -> dict[str, Floats]:
+def _figures(crossed: CrossFit, unseen: Floats, settings: Settings) -> dict[str, Floats]:
     """The value, then each gain. `crossed` has the honest value, the flattering one, and the rest.
 
     When treatments nearly tie, the folds' rules disagree and the honest estimate falls short of the
@@ -75,11 +76,11 @@ def _figures(crossed: CrossFit, settings: Settings) -> dict[str, Floats]:
     unit, alpha = settings.sign * np.eye(len(crossed.values)), 1 - settings.level
     rivals = np.vstack([0 * unit[0], unit[2:]])
     honest, flattering = unit[0] - rivals, unit[1] - rivals
-    extra = np.diag(np.abs(unit[0]) * max(crossed.instability, 0))
+    extra = unseen + np.diag(np.abs(unit[0]) * max(crossed.instability, 0))
     estimates = honest @ crossed.values
     worse = from_scores(crossed.scores, extra).infer(honest, estimates, 1 - 2 * alpha / 3)
     stretch = np.clip(flattering @ crossed.values - estimates, 0, _MOST_STRETCH * worse.std_error)
-    better = from_scores(crossed.scores).infer(
+    better = from_scores(crossed.scores, unseen).infer(
         honest, estimates + stretch, max(0.01, 1 - 4 * alpha / 3)
     )
     p_value = np.where(estimates + stretch < 0, 0.75 * better.p_value, 1)

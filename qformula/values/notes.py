@@ -17,7 +17,7 @@ def sample_notes(trial: Trial, settings: Settings) -> list[str]:
     observed = np.all([observed_at(trial, s) for s in range(len(trial.branches))], axis=0)
     if lacking := (eligible & ~observed).sum():
         how = "people with the same treatments and eligibility stand in for them"
-        if settings.retention is not None:
-            how = "the retention model weights the rest to stand for them"
+        if trial.problem.retention:
+            how = f"the retention model weights the rest for those who left, and otherwise {how}"
         notes.append(f"{people(lacking)} lack a value that some stage uses; {how}.")
     return notes + ([f"Data: {trial.table.provenance}"] if trial.table.provenance else [])

@@ -32,7 +32,13 @@ from qformula.trial.prepare import Trial
 from qformula.trial.stage import place
 from qformula.values.embedded import Randomisation, embedded, randomisations
 from qformula.values.estimates import Estimates, Joint
-from qformula.values.estimators import path_weights, total_reward
+from qformula.values.estimators import (
+    NO_CHANCE,
+    check_supported,
+    path_weights,
+    total_reward,
+    why_not_weighted,
+)
 from qformula.values.notes import sample_notes
 from qformula.values.weighting import complete_weights, inverse_chance
 
@@ -103,20 +109,18 @@ def embedded_values(trial: Trial, settings: Settings, formula: str | None) -> Es
         baseline = adjusting.matrix
         notes.append(f"Adjusted for {formula}, which must be measured before stage 1.")
 
-    weights = np.array([path_weights(trial, point, each.regime)[0] for each in found])
-    units = np.array([len(np.unique(problem.units[row > 0])) for row in weights])
-    for each in (each for each, count in zip(found, units, strict=True) if count < 2):
-        notes.append(
-            f"Left out {each.regime.name}: fewer than two people or clusters completed it."
-        )
-    found, weights = (
-        [each for each, count in zip(found, units, strict=True) if count > 1],
-        weights[units > 1],
-    )
-    if not found:
-        raise DataError(
-            "No embedded regime was completed by two people or clusters. Check the stages."
-        )
+    kept, rows = [], []
+    for each in found:
+        check_supported(trial, each.regime, point, models=False)
+        row = path_weights(trial, point, each.regime)[0]
+        if reason := why_not_weighted(trial, point, each.regime, row):
+            notes.append(f"Left out {each.regime.name}: {reason}.")
+        else:
+            kept.append(each)
+            rows.append(row)
+    if not kept:
+        raise DataError(f"No embedded regime can be valued. {notes[-1]} Check the stages.")
+    found, weights = kept, np.array(rows)
     means = _adjusted_means(
         trial, weights, total_reward(trial), baseline, problem.case_weights * eligible
     )
@@ -186,6 +190,13 @@ def _effects(
     given: Ints = np.unique(branch.received[weights > 0])
     if len(given) < 2:
         return
+    chances = point.propensity(group.key, slice(None))[:, 0]
+    for option in given:
+        if barred := (members & (chances[option] < NO_CHANCE) & (chances.sum(axis=0) > 0)).sum():
+            raise DataError(
+                f"{people(barred)} had no chance of {options.describe(option)}, so the options"
+                " cannot be compared among them. Say with eligible= or options= who had a choice."
+            )
     by_option = (branch.received == given[:, None]) * weights
     if len(
         sparse := [

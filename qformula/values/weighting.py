@@ -9,7 +9,7 @@ from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
 from qformula.trial.eligibility import NOT_ELIGIBLE
 from qformula.trial.prepare import Trial
-from qformula.values.missing import likeness, stand_in_weights
+from qformula.values.missing import likeness, stand_in_weights, stranded
 
 
 def received_chance(trial: Trial, fits: Induction, key: Key) -> Floats:
@@ -31,13 +31,21 @@ def inverse_chance(trial: Trial, fits: Induction, s: int) -> Floats:
 
 
 def complete_weights(
-    trial: Trial, fits: Induction, first: int, among: Mask, needs: Sequence[Mask]
+    trial: Trial,
+    fits: Induction,
+    first: int,
+    among: Mask,
+    needs: Sequence[Mask],
+    *,
+    by_course: bool = False,
 ) -> Floats:
     """(B, n): weights for those of `among` who have every reward from stage `first` on, and each
-    stage's `needs`, so that they stand for the rest."""
+    stage's `needs`, so that they stand for the rest. With `by_course`, nobody stands for people
+    who were treated differently."""
     weights = fits.batch.row_weights(slice(None)) * among
     for s, needed in enumerate(needs, first):
         known = needed & ~np.isnan(trial.rewards[s])
+        among = among & ~stranded(trial, s) if by_course else among
         weights = weights * stand_in_weights(known, among, likeness(trial, s), weights)
         among = among & known
     return weights
