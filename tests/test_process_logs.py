@@ -206,3 +206,55 @@ def test_heartsteps_from_its_unedited_file(public_data):
     )
     assert not qf.learn_policy(process, log).recommend(log)["send"][~log["avail"]].any()
     assert np.isfinite(qf.sequential_value(process, log).value()).all(axis=None)
+
+
+EPISODES = TABULAR.simulate(200, 30, rng=1)
+DIED = EPISODES["terminal"]
+EVER = EPISODES.assign(terminal=DIED.groupby(EPISODES["id"]).transform("max"))
+LAST_DECISION = DIED.shift(-1, fill_value=False)
+
+
+@pytest.mark.parametrize(
+    ("log", "marks", "message"),
+    [
+        (EPISODES.assign(t=EPISODES["t"] + DIED), None, f"{DIED.sum()} endings.*'t' is 1.5 steps"),
+        (EPISODES.assign(t=EPISODES["t"] + DIED * (EPISODES["id"] % 2)), None, "'t' is 1.5 steps"),
+        (EPISODES.assign(t=EPISODES["t"].mask(DIED)), None, f"{DIED.sum()} rows.*lack the time"),
+        (EPISODES.assign(reward=EPISODES["reward"].mask(LAST_DECISION)), None, "lacks its reward"),
+        (EPISODES.assign(reward=EPISODES["reward"].mask(DIED, -100)), None, "but no action"),
+        (EPISODES, "transition", "no usable transition ends"),
+        (EVER, None, "always does"),
+        (EVER, "state", "always does"),
+    ],
+)
+def test_endings_are_not_lost_in_silence(log, marks, message):
+    with pytest.raises(qf.DataError, match=message):
+        qf.evaluate_policy(replace(TABULAR.process(), terminal_marks=marks), log, 1)
+
+
+def test_endings_may_be_lost_as_often_as_other_transitions():
+    rng = np.random.default_rng(1)
+    log = EPISODES.assign(reward=EPISODES["reward"].mask(rng.random(len(DIED)) < 0.2))
+    found = qf.evaluate_policy(TABULAR.process(), log[rng.random(len(log)) > 0.2], 1)
+    (estimate, error, *_) = found.value(at={"state": 2}).iloc[0]
+    assert abs(estimate - 420 / 37) < 3 * error
+
+
+@pytest.mark.parametrize(
+    "row", [LOG.sum().round(2).to_dict(), {**LOG.mean(), "id": "Mean"}, {**LOG.sum(), "id": "x"}]
+)
+def test_a_totals_row_is_not_a_subject(row):
+    with pytest.raises(qf.DataError, match=f"index {len(LOG)}, with id.*Remove it"):
+        read_log(A.process(), pd.concat([LOG, pd.DataFrame([row])], ignore_index=True))
+    lone = pd.concat([LOG, LOG[5:6].assign(id=99)])
+    assert read_log(A.process(), lone).initial.n == 21
+
+
+def test_a_blank_action_is_known_where_there_was_no_choice():
+    free = LOG["x1"] > -0.5
+    process = replace(A.process(), options={"x1 > -0.5": [0, 1], "x1 <= -0.5": [0]})
+    written, blank = (
+        qf.evaluate_policy(process, LOG.assign(action=LOG["action"].where(free, x)), 1).value()
+        for x in (0, np.nan)
+    )
+    pd.testing.assert_frame_equal(blank, written)

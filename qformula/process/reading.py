@@ -14,11 +14,11 @@ from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import deparse, parse
 from qformula.formula.table import Table, check_labels
 from qformula.formula.values import Factor, as_factor, is_missing, label
-from qformula.process import clock
-from qformula.process.endings import ending_weights, marks_transition
+from qformula.process import clock, endings
 from qformula.process.log import Account, Log, Transitions
 from qformula.process.spec import Process
 from qformula.process.state import State, read_state, survey
+from qformula.process.totals import refuse_totals
 from qformula.trial.options import Options, find_options
 
 
@@ -31,6 +31,7 @@ def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
         raise DataError("The log has no rows.")
     state = read_state(process, whole)
     table, subject, ids, same, linked, step_length = _ordered(process, whole, segment)
+    refuse_totals(process, state, table, subject, ids)
     first = np.r_[True, subject[1:] != subject[:-1]]
     step = np.arange(table.n) - np.maximum.accumulate(np.where(first, np.arange(table.n), 0))
 
@@ -42,7 +43,8 @@ def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
         flag = evaluator.condition(condition, table)
         acted = ~is_missing(table[process.treatment]) & ~np.isnan(reward)
         of_state = set(evaluator.columns_in(condition)) <= set(state.columns)
-        is_last = marks_transition(process, flag == 1, acted, reward, of_state)
+        is_last = endings.marks_transition(process, flag == 1, acted, reward, of_state)
+        endings.require_events(process, flag, acted, same, is_last)
     terminal = (flag == 1) & (not is_last)
     live = np.flatnonzero(~terminal)
     action, complete = np.full(table.n, -1), ~terminal
@@ -50,9 +52,13 @@ def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
     complete[live], copies = survey(process, state, table.subset(live), len(options.values))
     if not is_last:
         complete &= ~np.isnan(flag)
-    complete = _check_allowed(options, evaluator, table, action, complete)
+    complete, action = _check_allowed(options, evaluator, table, action, complete)
 
     ends = flag == 1 if is_last else linked & np.roll(terminal, -1)
+    if process.terminal is not None:
+        closing = flag == 1 if is_last else same & np.roll(terminal, -1)
+        chosen = complete & (action >= 0) & (same | closing)
+        endings.require_kept(process, chosen, closing, ~linked & ~ends, np.isnan(reward))
     continues = linked & np.roll(complete, -1)
     lacking = listing(_lacking(state, table, ~complete & ~terminal, process.terminal))
     reasons = {
@@ -69,16 +75,22 @@ def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
     weight = np.ones(table.n)
     if ends.any():
         at_risk = decided & ~ends & (is_last | linked)
-        weight[ends] = ending_weights(step, at_risk, continues)[ends]
+        weight[ends] = endings.ending_weights(step, at_risk, continues)[ends]
         reasons["end an episode at a step where all that continue are lost"] = weight == 0
     used, lost = np.ones(table.n, dtype=bool), {"lack an id or a time": whole.n - table.n}
     for reason, rows in reasons.items():
         lost[reason] = int((used & rows).sum())
         used &= ~rows
     lost = {reason: count for reason, count in lost.items() if count}
+    fates = "; ".join(f"{count:,} {reason}" for reason, count in lost.items())
     if not used.any():
-        fates = "; ".join(f"{count:,} {reason}" for reason, count in lost.items())
         raise DataError(f"The log has no usable transition. Of its {whole.n:,} rows, {fates}.")
+    if (flag == 1).sum() >= endings.SEVERAL and not (used & ends).any():
+        raise DataError(
+            f"{process.terminal} holds in {(flag == 1).sum():,} rows, yet no usable transition ends"
+            f" an episode. Of the log's rows, {fates}. Complete each episode's last decision, or"
+            " check terminal_marks."
+        )
 
     row = np.flatnonzero(used)
     moves = Transitions(
@@ -114,6 +126,7 @@ def _ordered(
     segment = np.zeros(whole.n, dtype=int) if segment is None else segment
     order = np.lexsort((time, segment, subject))
     order = order[(known & (subject >= 0))[order]]
+    endings.require_timed(process, whole, ~known & (subject >= 0))
     if not len(order):
         raise DataError(
             f"No row has both {process.id!r} and {process.time!r}. Check those columns."
@@ -163,8 +176,11 @@ def _options(process: Process, table: Table, live: Ints) -> tuple[Options, Ints]
 
 def _check_allowed(
     options: Options, evaluator: Evaluator, table: Table, action: Ints, complete: Mask
-) -> Mask:
-    """The complete rows whose options are known. An action that was not allowed is refused."""
+) -> tuple[Mask, Ints]:
+    """The complete rows whose options are known, and the actions. One not allowed is refused.
+
+    Logs often leave the action blank where there was no choice, and there it is known.
+    """
     rows = np.flatnonzero(complete)
     allowed = options.allowed(table.subset(rows), evaluator)
     known = allowed.any(axis=0)
@@ -175,9 +191,11 @@ def _check_allowed(
             f" {options.describe(action[barred[0]])} at index {table.index[barred[0]]}. Correct the"
             " log or the options."
         )
-    complete = complete.copy()
+    complete, action = complete.copy(), action.copy()
     complete[rows] = known
-    return complete
+    forced = (action[rows] < 0) & (allowed.sum(axis=0) == 1)
+    action[rows[forced]] = allowed[:, forced].argmax(axis=0)
+    return complete, action
 
 
 def _lacking(state: State, table: Table, incomplete: Mask, terminal: str | None) -> list[str]:

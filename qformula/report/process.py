@@ -244,6 +244,8 @@ def _model_notes(outline: Outline) -> Iterator[str]:
             else "a terminal state, where nothing is decided"
         )
         yield f"A row where {outline.process.terminal} holds is read as {reading}."
+    elif outline.process.terminal:
+        yield f"No transition ends an episode. If some should, check {outline.process.terminal}."
     if outline.account.reweighted:
         yield "Endings are weighted down, to balance the continuing transitions that were lost."
 
