@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from qformula.errors import DataError, QFormulaError, listing, located
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
 from qformula.process.blocks import Learner, Sealed, learn_block
+from qformula.process.fingerprint import Fingerprint, fingerprint
 from qformula.process.log import Log
 from qformula.process.policies import Policy, read_policy
 from qformula.process.queries import states
@@ -25,6 +26,8 @@ from qformula.report.layout import Lines, Report
 from qformula.sequential import SequentialValue, pool_blocks
 from qformula.settings import require_between, require_count, seed_from
 
+_REPEATS = "It repeats the rows of an earlier block. Add only the newly collected rows."
+
 
 @dataclass(frozen=True)
 class ExploringPolicy:
@@ -33,6 +36,7 @@ class ExploringPolicy:
     _greedy: Policy
     _needed: tuple[str, ...]  # the state's columns, less any that the formula lets be missing
     epsilon: float
+    learned_from: Fingerprint | None = field(default=None, repr=False)
 
     def __call__(self, data: Any) -> pd.DataFrame:
         """Each state's probabilities: a column per action, on `data`'s index."""
@@ -80,7 +84,8 @@ class OnPolicyStudy:
         """The policy under which to collect the next block."""
         log, seen = self._log, self._log.sample.states
         needed = tuple(name for name in log.state.columns if not is_missing(seen[name]).any())
-        return ExploringPolicy(read_policy(self._next.learned, log), needed, self._epsilon)
+        greedy = read_policy(self._next.learned, log)
+        return ExploringPolicy(greedy, needed, self._epsilon, fingerprint(log))
 
     def add(self, block: Any) -> OnPolicyStudy:
         """The study with one more block: the new rows only, for new or continuing subjects."""
@@ -97,8 +102,10 @@ class OnPolicyStudy:
             segment = np.r_[self._segment, np.full(len(new), number - 1)]
             _require_new(frame, segment, self._log)
             log = read_log(self._process, frame, segment)
-            if not (_blocks(log, segment) == number - 1).any():
+            if not (is_new := _blocks(log, segment) == number - 1).any():
                 raise DataError("It has no usable transition. A transition needs two rows.")
+            if fingerprint(self._log).is_in(log.select(is_new)):
+                raise DataError(_REPEATS)
         policies = (*self._policies, self._next)
         return OnPolicyStudy(
             self._process, self._method, self._learner, self._epsilon, frame, segment, log, policies
@@ -168,9 +175,7 @@ def _require_new(frame: pd.DataFrame, segment: Ints, log: Log) -> None:
     again = np.isin(keys[~is_new], keys[is_new])
     repeated = np.bincount(segment[~is_new], again) / np.maximum(np.bincount(segment[~is_new]), 1)
     if len(again) and (repeated.max() > 0.9 or np.isin(keys[is_new], keys[~is_new]).mean() > 0.9):
-        raise DataError(
-            "It repeats the rows of an earlier block. Add only the newly collected rows."
-        )
+        raise DataError(_REPEATS)
 
 
 def start_on_policy(

@@ -13,6 +13,7 @@ from qformula.process.advantage import Adviser
 from qformula.process.bellman import solve
 from qformula.process.estimator import Side
 from qformula.process.findings import Outline, outline
+from qformula.process.fingerprint import Fingerprint, fingerprint
 from qformula.process.iteration import iterate
 from qformula.process.policies import Rule, read_policy
 from qformula.process.queries import states
@@ -35,7 +36,7 @@ class LearnedPolicy(Rule):
     _shares: tuple[float, ...]  # of the log's states that get each action
     options: Options
     columns: tuple[str, ...]
-    learned_from: tuple[int, float, float] | None = None
+    learned_from: Fingerprint | None = None
 
     @property
     def converged(self) -> bool:
@@ -110,5 +111,5 @@ def learn_policy(
         tuple(shares.tolist()),
         read.options,
         read.state.columns,
-        read.fingerprint,
+        fingerprint(read),
     )

@@ -15,7 +15,7 @@ from qformula.process.estimator import Estimator, solve_blocks
 from qformula.process.findings import Findings, outline
 from qformula.process.log import Log
 from qformula.process.overlap import Overlap
-from qformula.process.policies import Policy, Rule, behaviour, read_policy
+from qformula.process.policies import Policy, behaviour, read_policy, was_learned_from
 from qformula.process.reading import read_log
 from qformula.process.spec import Method, Process
 from qformula.report.layout import Report
@@ -119,10 +119,10 @@ class PolicyValue(Value):
 
 
 def _fixed(policy: Any, log: Log) -> Policy:
-    if isinstance(policy, Rule) and policy.learned_from == log.fingerprint:
+    if was_learned_from(policy, log):
         raise QFormulaError(
-            "This policy was learned from this very log, where it would look better than it is."
-            " Use sequential_value(process, log), or evaluate it on other subjects."
+            "This policy was learned from some or all of this log, where it would look better than"
+            " it is. Use sequential_value(process, log), or evaluate it on other subjects."
         )
     return read_policy(policy, log)
 

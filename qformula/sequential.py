@@ -59,7 +59,7 @@ def pool_blocks(
 ) -> SequentialValue:
     """Evaluate `policies[k]` on block k + 1, and pool. `block` numbers each transition's."""
     parts = [log.select(block == k) for k in range(len(policies) + 1)]
-    side = solve_blocks(log, parts[1:], unsealed(policies, log), method)
+    side = solve_blocks(log, parts[1:], unsealed(policies, parts[1:], log), method)
     learned = tuple(policy.learned for policy in policies)
     layout = pd.DataFrame({
         "block": np.arange(len(parts)) + 1,

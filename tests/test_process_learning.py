@@ -168,3 +168,43 @@ def test_the_on_policy_loop_by_hand_and_driven():
     simulator = A.simulator(60, 20, rng=4)
     driven = qf.run_on_policy(A.process(), simulator(), simulator, n_blocks=3)
     pd.testing.assert_frame_equal(driven.value(), study.value())
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_a_log_that_shares_subjects_with_the_training_log_is_refused(binary):
+    process, logs = A.process(), [LOG, A.simulate(40, 120, rng=9)]
+    if binary:  # every transition recurs by chance, and so do the ids and times
+        process = replace(process, formula="reward ~ action * x1")
+        logs = [log.assign(x1=log["x1"] > 0, reward=np.sign(log["reward"])) for log in logs]
+    old, new = logs
+    learned = qf.learn_policy(process, old)
+    mixed = pd.concat([old[old["id"] <= 8], new[new["id"] > 8]])
+    for log in (old[old["id"] > 1], old[old["t"] > 30], mixed.assign(id=mixed["id"] + 500)):
+        for policy in (learned, learned.recommend):
+            with pytest.raises(qf.QFormulaError, match="some or all of this log"):
+                qf.evaluate_policy(process, log, policy)
+    with pytest.raises(qf.DataError, match="also in that block"):
+        qf.sequential_value(process, old, learner=lambda process, log: learned)
+    study = qf.start_on_policy(process, old)
+    with pytest.raises(qf.DataError, match="repeats the rows"):
+        study.add(mixed)
+    with pytest.raises(qf.QFormulaError, match="some or all of this log"):
+        qf.evaluate_policy(process, old, study.next_policy())
+    # The same rewards in another order have the same count, mean and spread, and are other data.
+    other = new.assign(
+        reward=old["reward"].groupby(old["t"]).transform(lambda x: x.to_numpy()[::-1])
+    )
+    assert np.isfinite(qf.evaluate_policy(process, other, learned).value()).all(axis=None)
+
+
+def test_unrelated_logs_of_rare_events_are_not_taken_for_each_other():
+    process, rng = replace(A.process(), formula="reward ~ action"), np.random.default_rng(1)
+    logs = [
+        LOG[:1000].assign(action=rng.random(1000) < 0.01, reward=rng.random(1000) < 0.005)
+        for _ in range(12)
+    ]
+    learned = qf.learn_policy(process, logs[0])
+    for log in logs[1:]:
+        qf.evaluate_policy(process, log, learned)
+    with pytest.raises(qf.QFormulaError, match="some or all of this log"):
+        qf.evaluate_policy(process, logs[0], learned)

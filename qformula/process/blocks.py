@@ -16,9 +16,10 @@ from qformula.arrays import Floats, Ints
 from qformula.errors import DataError, QFormulaError
 from qformula.formula.syntax import names, parse
 from qformula.process.basis import Batches, learn_basis, learn_design
+from qformula.process.fingerprint import fingerprint
 from qformula.process.iteration import iterate
 from qformula.process.log import Log, periods_of
-from qformula.process.policies import Policy, read_policy
+from qformula.process.policies import Policy, read_policy, was_learned_from
 from qformula.process.spec import Method, Process
 from qformula.settings import require_count
 
@@ -65,7 +66,7 @@ def learn_block(training: Log, log: Log, learner: Learner | None, method: Method
     if learner is None:
         design = learn_design(training, kind="published" if method.published else "spline")
         greedy = iterate(Batches(learn_basis(design, training), training), method.maximize)
-        return Sealed(replace(greedy, learned_from=log.fingerprint))
+        return Sealed(replace(greedy, learned_from=fingerprint(training)))
     try:
         inspect.signature(learner).bind(None, None)
     except TypeError:
@@ -104,7 +105,14 @@ class Sealed:
     ask: Callable[[], Floats] | None = None
     answers: Floats | None = None
 
-    def check(self) -> None:
+    def check(self, block: Log) -> None:
+        """That `block` is fit to judge it."""
+        if was_learned_from(self.learned, block):
+            raise DataError(
+                "A block's policy was learned from transitions that are also in that block, where"
+                " it would look better than it is. Remove repeated rows and subjects, and let a"
+                " learner use only the log that it is given."
+            )
         if self.ask and self.answers is not None and not np.allclose(self.ask(), self.answers):
             raise QFormulaError(
                 "A block's policy changed when the learner ran again, so it would be judged on its"
@@ -112,7 +120,7 @@ class Sealed:
             )
 
 
-def unsealed(policies: Sequence[Sealed], log: Log) -> list[Policy]:
-    for policy in policies:
-        policy.check()
+def unsealed(policies: Sequence[Sealed], blocks: Sequence[Log], log: Log) -> list[Policy]:
+    for policy, block in zip(policies, blocks, strict=True):
+        policy.check(block)
     return [read_policy(policy.learned, log) for policy in policies]

@@ -10,6 +10,7 @@ from qformula.arrays import Floats, Ints, Mask
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.table import Table
 from qformula.process.basis import Basis, Batch, Batches
+from qformula.process.fingerprint import Fingerprint
 from qformula.process.policies import Rule
 from qformula.trial.options import Options
 
@@ -32,7 +33,7 @@ class Greedy(Rule):
     resolution: float  # a smaller gap between actions is a tie
     iterations: int
     converged: bool
-    learned_from: tuple[int, float, float] | None = None
+    learned_from: Fingerprint | None = None
 
     def open_to(self, table: Table) -> Mask:
         """(rows, options): the allowed actions that the log shows."""

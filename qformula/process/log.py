@@ -140,12 +140,6 @@ class Log:
         centre = (weight @ reward) / (weight @ (1 - self.moves.discount))
         return Rewards(float(centre), float(reward.std()), float(reward.min()), float(reward.max()))
 
-    @cached_property
-    def fingerprint(self) -> tuple[int, float, float]:
-        """Enough to know these transitions again, and nothing about any one of them."""
-        mean, sd = (float(f"{x:.10g}") for x in (self.moves.reward.mean(), self.rewards.sd))
-        return self.n, mean, sd
-
 
 def periods_of(counts: Ints, n_periods: int) -> Ints:
     """Each step's period, such that periods share the steps' `counts` about equally."""

@@ -19,6 +19,7 @@ from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Name, Node, names, parse
 from qformula.formula.table import Table, to_column
 from qformula.formula.values import Value, as_factor, label
+from qformula.process.fingerprint import Fingerprint
 from qformula.process.log import Log
 from qformula.trial.options import Options
 
@@ -32,7 +33,7 @@ class Rule(ABC):
     description = "a learned policy"
     options: Options
     columns: tuple[str, ...]
-    learned_from: tuple[int, float, float] | None = None
+    learned_from: Fingerprint | None = None
 
     @abstractmethod
     def chances(self, table: Table) -> Floats:
@@ -111,6 +112,14 @@ def read_policy(policy: Any, log: Log) -> Policy:
     if options.conditions:
         options.allowed(sample, evaluator)
     return Policy(description, wishes, options, evaluator, log.action_counts > 0)
+
+
+def was_learned_from(policy: Any, log: Log) -> bool:
+    """Also for a learned policy's method, such as `recommend`. A user's own model cannot tell."""
+    known = getattr(getattr(policy, "__self__", policy), "learned_from", None)
+    if not isinstance(known, Fingerprint):
+        return False
+    return all(name in log.table for name in known.columns) and known.is_in(log)
 
 
 def behaviour(log: Log) -> Policy:
