@@ -13,6 +13,7 @@ import pandas as pd
 from qformula import limits
 from qformula.arrays import Ints
 from qformula.errors import DataError, QFormulaError, listing, located
+from qformula.formula.syntax import names, parse
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
 from qformula.process.blocks import Learner, Sealed, learn_block
@@ -97,6 +98,7 @@ class OnPolicyStudy:
                 raise DataError(
                     f"It lacks the column {listing(absent)}, which the first block has."
                 )
+            _require_alike(self._frame, new, self._log)
             frame = pd.concat([self._frame, new], ignore_index=True)
             frame.attrs = self._frame.attrs
             segment = np.r_[self._segment, np.full(len(new), number - 1)]
@@ -161,7 +163,29 @@ def _blocks(log: Log, segment: Ints) -> Ints:
 def _columns(log: Log) -> list[str]:
     process = log.process
     named = (process.id, process.time, process.treatment, *log.state.columns, *log.state.rewards)
-    return [name for name in dict.fromkeys(named) if name is not None]
+    ending = names(parse(process.terminal)) if process.terminal else ()
+    return [name for name in dict.fromkeys((*named, *ending)) if name and name in log.table]
+
+
+def _require_alike(old: pd.DataFrame, new: pd.DataFrame, log: Log) -> None:
+    """Joined, 1 and True would be two actions, and numbers would be read as dates."""
+    for name in _columns(log):
+        before, after = _kind(old[name]), _kind(new[name])
+        if name != log.process.id and before and after and before != after:
+            raise DataError(
+                f"Its column {name!r} holds {after}, where earlier blocks hold {before}. Code it"
+                " as they do."
+            )
+
+
+def _kind(column: pd.Series) -> str | None:
+    cells = column.dropna().astype(object)
+    if cells.empty:
+        return None
+    kind = pd.api.types.infer_dtype(cells)
+    if kind in ("integer", "floating", "mixed-integer-float", "decimal"):
+        return "numbers"
+    return "TRUE or FALSE" if kind == "boolean" else "text or dates"
 
 
 def _require_new(frame: pd.DataFrame, segment: Ints, log: Log) -> None:

@@ -15,6 +15,7 @@ from qformula.process.estimator import Side
 from qformula.process.findings import Outline, outline
 from qformula.process.fingerprint import Fingerprint, fingerprint
 from qformula.process.iteration import iterate
+from qformula.process.overlap import Overlap
 from qformula.process.policies import Rule, read_policy
 from qformula.process.queries import states
 from qformula.process.reading import read_log
@@ -58,7 +59,8 @@ class LearnedPolicy(Rule):
 
         `advantage` is its lead over the runner-up if this policy is followed afterwards, with
         `conf_low` and `conf_high`. `decisive` says whether every rival is ruled out, and
-        `not_ruled_out` lists the actions that may be best.
+        `not_ruled_out` lists the actions that may be best. The interval is wider where the log
+        never shows an action nearby.
         """
         return self._adviser.recommend(states(data))
 
@@ -67,7 +69,9 @@ class LearnedPolicy(Rule):
 
     def summary(self) -> Report:
         """The transitions used and lost, whether the iteration converged, and what it chooses."""
-        return learning_summary(self._outline, self.converged, self.iterations, self._shares)
+        return learning_summary(
+            self._outline, self.converged, self.iterations, self._shares, self._adviser.later_unseen
+        )
 
     def __repr__(self) -> str:
         return repr(self.summary())
@@ -102,8 +106,18 @@ def learn_policy(
     sized = fit_sized(read, [read], lambda _, batches: iterate(batches, maximize, max_iterations))
     (greedy,), (batches,) = sized.fits, sized.rung.batches
     # The iteration's fixed point solves its own greedy policy's Bellman equation.
-    solution = solve(batches, read_policy(greedy, read), method)
-    adviser = Adviser(greedy, sum_scores([solution], [batches]), read.n_subjects > 1, level)
+    policy, overlap = read_policy(greedy, read), Overlap(read)
+    solution = solve(batches, policy, method)
+    adviser = Adviser(
+        greedy,
+        sum_scores([solution], [batches]),
+        read.n_subjects > 1,
+        level,
+        overlap.atlas(),
+        overlap.later_share(policy(overlap.later)),
+        read.rewards.stake,
+        process.discount,
+    )
     shares = greedy.chances(read.sample.states)[read.sample.moves.row].mean(axis=0)
     return LearnedPolicy(
         adviser,

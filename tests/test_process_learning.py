@@ -1,5 +1,6 @@
 """Learned policies, and SAVE off and on policy."""
 
+import pickle
 from dataclasses import replace
 
 import numpy as np
@@ -208,3 +209,46 @@ def test_unrelated_logs_of_rare_events_are_not_taken_for_each_other():
         qf.evaluate_policy(process, log, learned)
     with pytest.raises(qf.QFormulaError, match="some or all of this log"):
         qf.evaluate_policy(process, logs[0], learned)
+
+
+def with_a_hole():
+    """Independent states. Action 1 gains 1 where x1 < 0, and is never tried elsewhere."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=len(LOG))
+    action = (x < 0) * rng.integers(2, size=len(x))
+    return LOG.assign(x1=x, action=action, reward=action + rng.normal(0, 0.3, len(x)))
+
+
+@pytest.mark.parametrize("right", ["action * x1", "action * (x1 + x2)", "action + sieve(x1)"])
+def test_advice_is_not_decisive_where_an_action_was_never_tried(right):
+    learned = qf.learn_policy(replace(A.process(0), formula=f"reward ~ {right}"), with_a_hole())
+    advice = learned.recommend({"x1": [-1, 0.7, 1.5], "x2": 0})
+    assert advice["decisive"].tolist() == [True, False, False]
+    assert advice["not_ruled_out"].tolist() == [(1,), (0, 1), (0, 1)]
+    assert advice["conf_low"][0] > 0.9 and (advice["conf_low"][1:] < -1).all()
+    assert "Poor overlap" in repr(learned)
+    assert with_a_hole()["x1"][7].tobytes() not in pickle.dumps(learned)
+
+
+def test_an_untried_action_may_end_the_episode():
+    """Every step alive earns 1. If action 1 kills where x1 > 0, the value there is exactly 1."""
+    dead = np.random.default_rng(1).random(len(LOG)) < 0.02
+    log = with_a_hole().assign(reward=1.0, dead=dead, rare=np.arange(len(LOG)) % 200 == 7)
+    process = replace(A.process(0.9), formula="reward ~ action * x1", terminal="dead")
+    assert qf.evaluate_policy(process, log, 1).value(at={"x1": 1})["conf_low"][0] < 1
+    # Likewise in a state too rare to have many neighbours.
+    log["action"] = np.where(log["rare"], 0, LOG["action"])
+    process = replace(process, formula="reward ~ action * rare")
+    assert qf.evaluate_policy(process, log, 1).value(at={"rare": True})["conf_low"][0] < 1
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"action": lambda x: x["action"].map({0: False, 1: True})},
+        {"t": lambda x: pd.to_datetime(x["t"], unit="D")},
+    ],
+)
+def test_a_block_must_be_coded_like_the_first(changes):
+    with pytest.raises(qf.DataError, match=f"Block 2.*{next(iter(changes))!r} holds"):
+        qf.start_on_policy(A.process(), LOG).add(A.simulate(10, 20, rng=2).assign(**changes))

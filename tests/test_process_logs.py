@@ -132,6 +132,15 @@ def test_terms_may_mix_the_action_with_the_state():
         ({}, LOG, lambda s: s["reward"] > 0, "frame of the state"),
         ({}, LOG, lambda s: s["x1"] > s["x1"].quantile(0.8), "same answer"),
         ({}, LOG, None, "policy must be"),
+        ({}, LOG, lambda s: 1 if s["x1"] > 0 else 0, "many states at once"),
+        ({}, LOG, "behaviour", "versus_behaviour"),
+        ({"formula": "reward ~ action * x1 * x2"}, LOG.assign(x1=LOG["x1"] + 1e9), 1, "'x1' is so"),
+        (
+            {"formula": "reward ~ action + x1 + I(x1^2)"},
+            LOG.assign(x1=LOG["x1"] + 1e10),
+            1,
+            "'x1' is so",
+        ),
         ({}, LOG.assign(action=1), 1, "only ever shows action = 1"),
         ({}, LOG.assign(reward=np.nan), 1, "no usable transition.*lack the reward"),
         ({}, LOG.assign(t="3/4/2024"), 1, "year first"),
@@ -258,3 +267,11 @@ def test_a_blank_action_is_known_where_there_was_no_choice():
         for x in (0, np.nan)
     )
     pd.testing.assert_frame_equal(blank, written)
+
+
+def test_a_function_may_return_a_dict_of_probabilities():
+    first, second = (
+        qf.evaluate_policy(A.process(), LOG, policy).value()
+        for policy in (lambda s: {0: s["x1"] <= 0, 1: s["x1"] > 0}, "x1 > 0")
+    )
+    pd.testing.assert_frame_equal(first, second)

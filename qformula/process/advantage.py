@@ -11,6 +11,7 @@ from qformula.arrays import Floats, Mask, distinct_rows
 from qformula.errors import DataError
 from qformula.formula.table import Table
 from qformula.process.iteration import Greedy
+from qformula.process.overlap import Atlas, at_stake
 from qformula.process.scores import ScoreSums, margin
 from qformula.results.rule import RESULT_COLUMNS
 
@@ -25,6 +26,10 @@ class Adviser:
     sums: ScoreSums
     clustered: bool
     level: float
+    atlas: Atlas
+    later_unseen: float  # the share of its later decisions for which the log has no such action
+    stake: float
+    discount: float
 
     def _parts(self, table: Table) -> list[Table]:
         self.greedy.basis.features.design.require_known_levels(
@@ -76,6 +81,7 @@ class Adviser:
         allowed = greedy.options.allowed(table, greedy.gate).T & (best >= 0)[:, None]
         rivals, standing = available.sum(axis=1) - 1, allowed.copy()
         figures, unit = np.full((table.n, 3), np.inf), np.eye(q.shape[1])
+        unseen, remote = self.atlas.at(table)
         for rival in range(q.shape[1]):
             if not len(rows := np.flatnonzero(available[:, rival] & (best != rival))):
                 continue
@@ -84,6 +90,9 @@ class Adviser:
             reach = self.sums.spread([own]).reach + self.sums.spread([other]).reach
             spread = replace(self.sums.spread([own - other]), reach=reach)
             half = margin(spread, 1 - (1 - self.level) / rivals[rows], self.clustered)[1]
+            first = unseen[rows, best[rows]] * 1.0 + unseen[rows, rival]
+            half = half + at_stake(first, self.later_unseen, self.stake, self.discount)
+            half[remote[rows]] = np.inf
             lead = greedy.sign * (q[rows, best[rows]] - q[rows, rival])
             lead = np.where(np.abs(lead) <= greedy.resolution, 0, lead)
             figures[rows] = np.minimum(figures[rows], np.array([lead, lead - half, lead + half]).T)

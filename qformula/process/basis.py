@@ -21,13 +21,14 @@ from qformula.engine.whitening import Whitening, whiten
 from qformula.errors import DataError, FormulaError
 from qformula.formula.design import Design, Part, learn
 from qformula.formula.evaluate import Evaluator
-from qformula.formula.syntax import deparse
+from qformula.formula.syntax import deparse, names
 from qformula.formula.table import Table
 from qformula.formula.values import take
 from qformula.process.log import Log, Transitions
 from qformula.trial.options import Options
 
 _TOLERANCE = 1e-9
+_FAR = 1e6  # standard deviations from zero
 _KEPT_NUMBERS = 8_000_000  # a smaller basis matrix is kept between passes
 
 Product = tuple[Part, ...]
@@ -154,6 +155,7 @@ def learn_basis(design: Design, log: Log) -> Basis:
     to_phi = whitening.apply(triangle).T @ triangle  # features - origin = phi @ to_phi
     to_phi += np.outer(to_phi[:, 0], origin)
     span = _span((to_phi @ loadings).reshape(-1, loadings.shape[2]))
+    _require_precision(features, whitening, loadings, span.shape[1], log)
     constant = np.outer(features.shown, to_phi[:, 0]).ravel()
     if np.linalg.norm(constant - span @ (span.T @ constant)) > 1e-6 * np.linalg.norm(constant):
         raise FormulaError(
@@ -167,6 +169,29 @@ def learn_basis(design: Design, log: Log) -> Basis:
     pseudo_gram = phi.T @ phi + np.eye(phi.shape[1]) / log.n
     by_action = span.reshape(len(loadings), phi.shape[1], -1)
     return Basis(features, origin, whitening, by_action, pseudo_gram)
+
+
+def _require_precision(
+    features: Features, whitening: Whitening, loadings: Floats, rank: int, log: Log
+) -> None:
+    """A product or power of a column far from zero is lost in rounding, and would be dropped."""
+    design = features.design
+    for name in log.state.columns:
+        column = log.sample.states[name]
+        if not isinstance(column, np.ndarray) or np.isnan(column).all():
+            continue
+        if not 0 < _FAR * np.nanstd(column) < abs(mean := np.nanmean(column)):
+            continue
+        suspects = [features.plain[j] for j in whitening.aliased if j < len(features.plain)]
+        if rank < _span(loadings[:, whitening.kept].reshape(-1, loadings.shape[2])).shape[1]:
+            suspects = list(design.products)
+        nodes = [design.variables[part.variable].node for parts in suspects for part in parts]
+        if any(name in names(node) for node in nodes if node not in log.state.sieves):
+            raise DataError(
+                f"{name!r} is so far from zero, for its spread, that its products and powers are"
+                f" lost in rounding. Subtract about {mean:.12g} from the column, or put it in a"
+                " sieve()."
+            )
 
 
 def _triangle(matrix: Floats) -> Floats:

@@ -82,7 +82,7 @@ def solve(batches: Batches, policy: Policy, method: Method) -> Solution:
     if method.published:
         return Solution(basis, policy, centre, slopes, bread, None, 0, 0)
     hat = basis.loadings @ np.linalg.inv(regression) @ basis.loadings.transpose(0, 2, 1)
-    # Where the ridge stands in for data, Q may lie sd / sqrt(usual) from its constant.
-    prior_variance = (ridge * log.rewards.sd) ** 2 / usual
+    # Where the ridge stands in for data, Q may lie surprise / sqrt(usual) from its constant.
+    prior_variance = (ridge * log.rewards.surprise) ** 2 / usual
     most_leverage = _MOST_LEVERAGE if log.state.sieves else 1 - ridge / 10
     return Solution(basis, policy, centre, slopes, bread, hat, most_leverage, prior_variance)

@@ -19,7 +19,7 @@ from qformula.formula.table import Table
 from qformula.process.basis import Batches, learn_basis, learn_design
 from qformula.process.bellman import Solution, solve
 from qformula.process.log import CHUNK, Log
-from qformula.process.overlap import Overlap
+from qformula.process.overlap import Overlap, at_stake
 from qformula.process.policies import Policy
 from qformula.process.scores import ScoreSums, Spread, margin, sum_scores
 from qformula.process.sizing import Rung, fit_sized
@@ -201,10 +201,9 @@ class Estimator:
             spread, self.method.level, self.clustered, np.inf if self.method.published else df
         )
 
-        # Where the log is silent, a reward may be anywhere in the range of those that it shows.
-        discount, rewards = self.log.process.discount, self.log.rewards
-        silent = unseen + self.later_unseen[:, None] * discount / (1 - discount)
-        allowance = (rewards.high - rewards.low) * (weights * silent).sum(axis=0)
+        stake, discount = self.log.rewards.stake, self.log.process.discount
+        by_block = at_stake(unseen, self.later_unseen[:, None], stake, discount)
+        allowance = (weights * by_block).sum(axis=0)
         allowance = np.where(remote, np.inf, allowance)
         if self.method.published:
             allowance = np.zeros(len(remote))

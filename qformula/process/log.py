@@ -72,6 +72,8 @@ class Rewards:
     sd: float
     low: float
     high: float
+    surprise: float  # the standard deviation of that constant's Bellman residuals
+    stake: float  # what one decision may gain or lose
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +140,13 @@ class Log:
     def rewards(self) -> Rewards:
         reward, weight = self.moves.reward, self.moves.weight
         centre = (weight @ reward) / (weight @ (1 - self.moves.discount))
-        return Rewards(float(centre), float(reward.std()), float(reward.min()), float(reward.max()))
+        sd, low, high = float(reward.std()), float(reward.min()), float(reward.max())
+        if not self.moves.ends.any():
+            return Rewards(float(centre), sd, low, high, sd, high - low)
+        # An ending forfeits all later rewards, which matters even if every reward is the same.
+        surprise = float((reward + centre * self.moves.discount).std())
+        stake = high - low + self.process.discount * abs(centre)
+        return Rewards(float(centre), sd, low, high, surprise, float(stake))
 
 
 def periods_of(counts: Ints, n_periods: int) -> Ints:

@@ -101,6 +101,15 @@ def read_policy(policy: Any, log: Log) -> Policy:
             "policy must be an action, an R expression, {action: probability}, a learned policy or"
             f" a function of a frame of states; got {type(policy).__name__}."
         )
+    elif (
+        policy in ("behaviour", "behavior", log.process.treatment)
+        and _position(policy, options) is None
+        and policy not in log.state.columns
+    ):
+        raise QFormulaError(
+            f"{policy!r} is not an action. To compare with the policy that produced the log,"
+            " evaluate another policy and call its versus_behaviour()."
+        )
     elif (node := _expression(policy, log)) is not None:
         _require_in_state([name for name in names(node) if name in log.table], log)
         description, wishes = str(policy), partial(_by_expression, node, evaluator, options)
@@ -217,6 +226,17 @@ def _by_function(
             f"The policy's function failed with {error!r}. It is given a pandas frame of the state"
             f" ({listing(columns)}); add any other column that it needs to the formula."
         ) from error
+    except (TypeError, ValueError) as error:
+        if isinstance(error, QFormulaError):
+            raise
+        raise QFormulaError(
+            f"The policy's function failed with {error!r}. It is given a pandas frame of many"
+            " states at once, and must answer for each row: use numpy.where() in place of if."
+        ) from error
+    if isinstance(answer, Mapping) and any(map(np.ndim, answer.values())):
+        answer = pd.DataFrame(
+            {action: pd.Series(np.ravel(p)) if np.ndim(p) else p for action, p in answer.items()}
+        )
     is_frame = nw.dependencies.is_into_dataframe(answer)
     shape = tuple(answer.shape) if is_frame else np.shape(answer)
     if not shape:

@@ -46,7 +46,7 @@ def value_summary(found: Findings) -> Report:
 
 
 def learning_summary(
-    outline: Outline, converged: bool, iterations: int, shares: Sequence[float]
+    outline: Outline, converged: bool, iterations: int, shares: Sequence[float], unseen: float
 ) -> Report:
     aim = "maximise" if outline.method.maximize else "minimise"
     title = f"Policy learned by double fitted Q-iteration, to {aim} the reward"
@@ -64,6 +64,11 @@ def learning_summary(
         "sequential_value() gives the value of a learned policy. The Q-values here are optimistic.",
         *_model_notes(outline),
     ]
+    if unseen:
+        notes.append(
+            f"Poor overlap: in {percent(round(unseen, 3))} of states this policy takes an action"
+            " that the log never shows nearby, which widens recommend()'s intervals."
+        )
     return Report([
         Lines([title, *_preamble(outline), verdict]),
         Heading("Actions at the log's states"),
@@ -246,6 +251,11 @@ def _model_notes(outline: Outline) -> Iterator[str]:
         yield f"A row where {outline.process.terminal} holds is read as {reading}."
     elif outline.process.terminal:
         yield f"No transition ends an episode. If some should, check {outline.process.terminal}."
+    if outline.n_endings and "come before a gap" in outline.account.lost:
+        yield (
+            "Gaps are taken to hide endings as often as other rows. If endings are always"
+            " recorded, they count for too much: add a row, not terminal, for each missed decision."
+        )
     if outline.account.reweighted:
         yield "Endings are weighted down, to balance the continuing transitions that were lost."
 
