@@ -275,3 +275,13 @@ def test_a_function_may_return_a_dict_of_probabilities():
         for policy in (lambda s: {0: s["x1"] <= 0, 1: s["x1"] > 0}, "x1 > 0")
     )
     pd.testing.assert_frame_equal(first, second)
+
+
+@pytest.mark.parametrize("always", [True, False])
+def test_missed_visits_do_not_change_the_rate_of_endings(always):
+    log = TABULAR.simulate(8000, 30, rng=1)
+    kept = (np.random.default_rng(0).random(len(log)) > 0.3) | (always & log["terminal"])
+    result = qf.evaluate_policy(TABULAR.process(), log[kept], 1)
+    (estimate, error, *_) = result.value(at={"state": 2}).iloc[0]
+    assert abs(estimate - 420 / 37) < 3 * error < 0.2
+    assert ("Gaps are taken to hide" in repr(result)) != always

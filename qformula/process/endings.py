@@ -100,6 +100,22 @@ def require_kept(
     )
 
 
+def gaps_may_hide(terminal: Mask, same: Mask, linked: Mask, elapsed: Floats) -> bool:
+    """Whether terminal rows may go missing as other rows do, or are evidently always recorded.
+
+    A subject whose terminal row is missing stops early without one. Too few such subjects show
+    that a gap only ever hides a transition that continues.
+    """
+    missed = float(np.mean(~linked[same]))
+    if not missed:
+        return False
+    # A follow-up that runs its course may still lack its last few rows.
+    slack = np.log(_CHANCE) / np.log(missed)
+    stops = ~same & (elapsed < elapsed.max() - slack)
+    unexplained = int((stops & ~terminal).sum())
+    return bool(special.bdtr(unexplained, int(stops.sum()), missed) >= _CHANCE)
+
+
 def ending_weights(step: Ints, at_risk: Mask, kept: Mask) -> Floats:
     """The weight of an ending at each row: the share of continuing transitions that are kept.
 

@@ -64,6 +64,7 @@ class Account:
     step: str
     marks_transition: bool
     reweighted: bool
+    gaps_hide_endings: bool
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from qformula import limits
-from qformula.arrays import Ints, Mask
+from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import DataError, QFormulaError, listing
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import deparse, parse
@@ -30,7 +30,7 @@ def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
     if not whole.n:
         raise DataError("The log has no rows.")
     state = read_state(process, whole)
-    table, subject, ids, same, linked, step_length = _ordered(process, whole, segment)
+    table, subject, ids, same, linked, elapsed, step_length = _ordered(process, whole, segment)
     refuse_totals(process, state, table, subject, ids)
     first = np.r_[True, subject[1:] != subject[:-1]]
     step = np.arange(table.n) - np.maximum.accumulate(np.where(first, np.arange(table.n), 0))
@@ -72,9 +72,10 @@ def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
         "lead to an incomplete state": ~continues & ~ends,
     }
     decided = complete & (action >= 0) & ~np.isnan(reward) & ~np.isnan(flag)
-    weight = np.ones(table.n)
+    weight, may_hide = np.ones(table.n), False
     if ends.any():
-        at_risk = decided & ~ends & (is_last | linked)
+        may_hide = not is_last and endings.gaps_may_hide(terminal, same, linked, elapsed)
+        at_risk = decided & ~ends & (is_last | (linked if may_hide else same))
         weight[ends] = endings.ending_weights(step, at_risk, continues)[ends]
         reasons["end an episode at a step where all that continue are lost"] = weight == 0
     used, lost = np.ones(table.n, dtype=bool), {"lack an id or a time": whole.n - table.n}
@@ -105,7 +106,9 @@ def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
         ends[row],
     )
     start = _initial_rows(step, complete)
-    account = Account(whole.n, lost, step_length, is_last, bool((moves.weight != 1).any()))
+    account = Account(
+        whole.n, lost, step_length, is_last, bool((moves.weight != 1).any()), may_hide
+    )
     witnesses = _witnesses(state, table, complete)
     return Log(
         process, state, copies, options, table, moves, ids, table.take(start), subject[start],
@@ -115,9 +118,9 @@ def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
 
 def _ordered(
     process: Process, whole: Table, segment: Ints | None
-) -> tuple[Table, Ints, pd.Index, Mask, Mask, str]:
+) -> tuple[Table, Ints, pd.Index, Mask, Mask, Floats, str]:
     """The rows in order, their subjects, the ids, whether the next row is the same subject's,
-    whether it is one step later, and the step in words."""
+    whether it is one step later, the steps since the subject's first row, and the step in words."""
     if process.id is None:
         subject, ids = np.zeros(whole.n, dtype=int), pd.Index([1], name="subject")
     else:
@@ -149,6 +152,7 @@ def _ordered(
         ids,
         np.r_[same, False],
         np.r_[linked, False],
+        (time[order] - time[order][np.searchsorted(subject, subject)]) / length,
         clock.in_words(length, dated),
     )
 

@@ -251,7 +251,7 @@ def _model_notes(outline: Outline) -> Iterator[str]:
         yield f"A row where {outline.process.terminal} holds is read as {reading}."
     elif outline.process.terminal:
         yield f"No transition ends an episode. If some should, check {outline.process.terminal}."
-    if outline.n_endings and "come before a gap" in outline.account.lost:
+    if outline.account.gaps_hide_endings:
         yield (
             "Gaps are taken to hide endings as often as other rows. If endings are always"
             " recorded, they count for too much: add a row, not terminal, for each missed decision."
