@@ -71,7 +71,6 @@ def row(name, n, effect, args):
         "A1 width": round(table["width"][first], 4),
         "lowest": round(100 * covered[worst], 2),
         "lowest term": f"stage {table['stage'][worst]} {table['term'][worst]}",
-        "lowest other": round(100 * covered[~involved].min(), 1),
     }
 
 

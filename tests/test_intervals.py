@@ -282,3 +282,11 @@ def test_a_bootstrap_of_few_clusters_is_as_wide_as_a_t_test_of_their_means():
     expected = stats.ttest_ind(*(means["Y"][means["A"] == a] for a in (1, 0))).confidence_interval()
     row = fit.tidy().iloc[1]
     assert row["conf_high"] - row["conf_low"] == pytest.approx(np.ptp(expected), rel=0.1)
+
+
+def test_a_seeming_tie_leaves_room_for_a_real_gap():
+    """The best of two means that look equal could be as high as either one could."""
+    noise = stats.norm.ppf((np.arange(100) + 0.5) / 100)
+    data = pd.DataFrame({"A1": [0, 1] * 100, "A2": np.repeat([0, 1], 100), "Y": np.tile(noise, 2)})
+    fit = qf.qlearn([qf.Stage("~ A1", "A1"), qf.Stage("Y ~ A2", "A2")], data, carry="fitted")
+    assert fit.tidy(1)["conf_high"][0] > 1.6 * 0.1  # a one-sided bound on one mean

@@ -45,7 +45,7 @@ def _scaling_function() -> tuple[Floats, Floats]:
     try:
         import pywt
     except ImportError:
-        raise QFormulaError("wavelets need PyWavelets: pip install 'qformula[wavelets]'.") from None
+        raise QFormulaError("Wavelets need PyWavelets. Run: pip install PyWavelets") from None
     height, _, grid = pywt.Wavelet("sym4").wavefun(level=12)
     return grid - np.average(grid, weights=height), height
 

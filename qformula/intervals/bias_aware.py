@@ -43,6 +43,7 @@ class BiasAware(Uncertainty):
     biases: tuple[BiasRange, ...]  # one for each later branch
     freedom: Freedom
     lopsided: tuple[Lopsidedness, ...] = ()  # likewise
+    n_tailoring: int = 0
 
     @property
     def cells_per_contrast(self) -> int:
@@ -59,12 +60,12 @@ class BiasAware(Uncertainty):
         q = contrasts.shape[1]
         sd = np.sqrt(np.abs(((contrasts @ self.covariance[-q:, -q:]) * contrasts).sum(axis=1)))
         centre, slack = estimates + contrasts @ self.shift[-q:], np.zeros(len(contrasts))
-        for bias in self.biases:
+        extra, sizes = np.zeros((2, len(sd))), np.abs(contrasts)
+        is_level = sizes[:, : q - self.n_tailoring].sum(axis=1) > 1e-6 * sizes.sum(axis=1)
+        for bias, lopsided in zip(self.biases, self.lopsided, strict=True):
             correction, allowance = bias.along(contrasts)
             centre, slack = centre - correction, slack + allowance
-        extra = sum(
-            (x.extra_variance(contrasts, sd) for x in self.lopsided), np.zeros((2, len(sd)))
-        )
+            extra += lopsided.extra_variance(contrasts, sd, correction, is_level)
         ends, degrees = np.sqrt(np.maximum(sd**2 + extra, sd**2 / 2)), self._degrees(contrasts)
         scale = np.where(ends > 0, ends, 1)
         below, above = ends * _critical_value(slack / scale, degrees, 1 - level)
@@ -153,12 +154,19 @@ def bias_aware(
             if exposure := Exposure.of(comparisons, reach.to_values[other[0]] * scale, rng):
                 biases.append(bias_range(exposure, aims))
                 lopsided.append(
-                    Lopsidedness.of(exposure.ties, exposure.sampled, errors.T @ scores, aims, sds)
+                    Lopsidedness.of(
+                        exposure.ties,
+                        exposure.sampled,
+                        errors.T @ scores,
+                        aims,
+                        sds,
+                        biases[-1].steps,
+                    )
                 )
         estimate, q = hard.solutions[key].coefficients, decision.n_tailoring
         shift = (estimate - point.solutions[key].coefficients)[0]
         found[key] = BranchInterval(
-            BiasAware(shift, covariance, tuple(biases), freedom, tuple(lopsided))
+            BiasAware(shift, covariance, tuple(biases), freedom, tuple(lopsided), q)
         )
         if key[0] > earliest:
             comparisons = Comparisons(

@@ -36,6 +36,7 @@ class BiasRange:
 
     vertices: Floats  # (J, p): the bias at the later estimate, and then at its extremes
     n_options: int
+    steps: Floats  # (J, q) where in the ellipsoid each of those is
 
     @property
     def _widening(self) -> float:
@@ -111,7 +112,7 @@ def bias_range(exposure: Exposure, directions: Floats) -> BiasRange:
     for i in range(0, len(rows), tile):
         bias, _ = later.among(rows[i : i + tile]).optimism(steps)
         vertices += bias @ influence[i : i + tile]
-    return BiasRange(vertices, n_options)
+    return BiasRange(vertices, n_options, steps)
 
 
 def _merge_alike(decision: Decision, to_values: Floats) -> tuple[Ints, Floats]:
