@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from math import ceil
 
 import numpy as np
 from scipy import special
@@ -41,6 +42,7 @@ class Batch:
     def tiles(self) -> Iterator[slice]:
         most = _PRODUCT_CELLS // self.problem.width**2
         step = max(128, min(_TILE_CELLS // max(len(self), 32), most))
+        step = ceil(self.problem.n / ceil(self.problem.n / step))  # tiles of even size
         return (slice(start, start + step) for start in range(0, self.problem.n, step))
 
     def row_counts(self, rows: slice) -> Floats:
