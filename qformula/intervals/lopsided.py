@@ -74,7 +74,7 @@ class Lopsidedness:
             extra[end] = (change * (2 * covariance + change)).sum(axis=1)
         heavy = np.flatnonzero(is_level | (len(self.drag) == 1))
         for changes in self.at_extremes if len(heavy) else ():
-            change, end = contrasts[heavy] @ changes[:, tail].T, (bias[heavy] > 0).astype(int)
+            change, moved = contrasts[heavy] @ changes[:, tail].T, (bias[heavy] > 0).astype(int)
             widest = (change * (2 * covariance[heavy] + change)).sum(axis=1)
-            extra[end, heavy] = np.maximum(extra[end, heavy], widest)
+            extra[moved, heavy] = np.maximum(extra[moved, heavy], widest)
         return extra
