@@ -277,7 +277,7 @@ def _notes(record: Record) -> Iterator[str]:
             "Tailoring terms hold if either the propensity or the main effects are modelled"
             " correctly. Main effects, and so Q-values, need their own model to be right."
         )
-    if _may_under_cover(settings) and any(share >= _NEAR_TIES for share in record.tie_shares[1:]):
+    if _may_under_cover(record) and any(share >= _NEAR_TIES for share in record.tie_shares[1:]):
         yield (
             f"Later options nearly tie, where {settings.interval} intervals around"
             f" {settings.estimator} are known to under-cover; interval='auto' does not."
@@ -286,8 +286,11 @@ def _notes(record: Record) -> Iterator[str]:
         yield f"The double bootstrap stopped at xi = {XI_MOST} without reaching the stated level."
 
 
-def _may_under_cover(settings: Settings) -> bool:
+def _may_under_cover(record: Record) -> bool:
+    settings = record.settings
     if settings.interval == "m-out-of-n":
-        small = not isinstance(settings.xi, str) and settings.xi < 0.1
+        small = any(
+            part.interval.xi is not None and part.interval.xi < 0.1 for part in record.branches
+        )
         return small or settings.estimator != "hard-max"
     return settings.interval in ("hybrid", "percentile", "double-bootstrap")
