@@ -8,6 +8,7 @@ from qformula.report.layout import Grid, Lines, Report, percent, row_of_numbers
 from qformula.report.summary import method
 from qformula.results.record import Record
 from qformula.results.tables import tidy
+from qformula.trial.stage import place
 
 _DISTINCTIONS = ("interval", "carry", "level", "multiplier", "pretest_level", "xi")
 
@@ -63,7 +64,7 @@ def _report(frame: pd.DataFrame, records: Mapping[str, Record]) -> Report:
     last_title = last_term = None
     for row in frame.to_dict("records"):
         branch = row.get("branch")
-        title = f"Stage {row['stage']}" + (f" ({branch})" if isinstance(branch, str) else "")
+        title = place(row["stage"] - 1, branch if isinstance(branch, str) else None)
         if title != last_title:
             rows.append((title,))
             last_title, last_term = title, None

@@ -22,6 +22,7 @@ from qformula.results.tables import coefficients
 from qformula.settings import require_count, require_jobs, seed_from
 from qformula.simulate.catalogue import scenario as look_up
 from qformula.simulate.trial import Scenario
+from qformula.trial.stage import place
 
 Measures = Callable[[Fit], Mapping[str, float]]
 _PER_TASK = 50
@@ -74,7 +75,7 @@ def _grid(rows: pd.DataFrame) -> Grid:
     title = None
     for row in rows.to_dict("records"):
         branch = row.get("branch")
-        here = f"Stage {row['stage']}" + (f" ({branch})" if isinstance(branch, str) else "")
+        here = place(row["stage"] - 1, branch if isinstance(branch, str) else None)
         lines += [] if here == title else [(title := here,)]
         shares = (
             "NA" if np.isnan(row[name]) else f"{row[name]:.1%} ({100 * row[f'{name}_mcse']:.1f})"

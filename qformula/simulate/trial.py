@@ -14,7 +14,7 @@ from qformula import limits
 from qformula.arrays import Floats, Ints
 from qformula.errors import QFormulaError, located, suggestion
 from qformula.fit import Fit
-from qformula.formula.values import Column, label, take
+from qformula.formula.values import Column, take
 from qformula.qlearning import qlearn
 from qformula.results.rule import by_branch
 from qformula.settings import require_count, seed_from
@@ -217,8 +217,7 @@ def _value(fit: Fit, everyone: Population, limit: Fit) -> float:
         rules = [part.rule for part in fit._record.stage(s + 1)]
         for rule, rows, found in by_branch(rules, trial.table):
             branch = next(b for b in branches if b.model.branch == rule.model.branch)
-            position = {tuple(map(label, o)): i for i, o in enumerate(branch.model.options.values)}
-            own = [position[tuple(map(label, option))] for option in rule.model.options.values]
+            own = [branch.model.options.positions[key] for key in rule.model.options.positions]
             best = np.array([*own, 0])[rule.best(found, rule.model.identified(found))]
             weights[rows] *= branch.received[rows] == best
             for name in rule.model.options.treatments:

@@ -35,6 +35,11 @@ class Options:
         return [option if len(option) > 1 else option[0] for option in self.values]
 
     @cached_property
+    def positions(self) -> dict[tuple[str, ...], int]:
+        """Each option's index, by its `option_key`."""
+        return {option_key(option): i for i, option in enumerate(self.values)}
+
+    @cached_property
     def settings(self) -> list[dict[str, Column]]:
         return [dict(zip(self.treatments, map(constant, o), strict=True)) for o in self.values]
 
@@ -76,7 +81,7 @@ def find_options(treatments: tuple[str, ...], declared: Any, table: Table) -> tu
         combined = codes * len(factor.levels) + factor.codes[known]
         _, first, codes = np.unique(combined, return_index=True, return_inverse=True)
     cells = [[_tidy(cell) for cell in table.cells(name, known[first])] for name in treatments]
-    seen = {_key(option): option for option in zip(*cells, strict=True)}
+    seen = {option_key(option): option for option in zip(*cells, strict=True)}
     received = np.full(table.n, -1)
     received[known] = codes
     if declared is None:
@@ -89,10 +94,10 @@ def find_options(treatments: tuple[str, ...], declared: Any, table: Table) -> tu
     for condition, listed in lists.items():
         options = [_as_option(entry, treatments) for entry in listed]
         for option in options:
-            if index.setdefault(_key(option), len(values)) == len(values):
-                values.append(seen.get(_key(option), option))
+            if index.setdefault(option_key(option), len(values)) == len(values):
+                values.append(seen.get(option_key(option), option))
         if condition is not None:
-            conditions.append((parse(condition), tuple(index[_key(o)] for o in options)))
+            conditions.append((parse(condition), tuple(index[option_key(o)] for o in options)))
     found = Options(treatments, tuple(values), tuple(conditions))
     if undeclared := [o if len(o) > 1 else o[0] for key, o in seen.items() if key not in index]:
         raise DataError(
@@ -109,7 +114,8 @@ def _tidy(cell: Any) -> Any:
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
-def _key(option: Option) -> tuple[str, ...]:
+def option_key(option: Option) -> tuple[str, ...]:
+    """What identifies an option, however its values are typed."""
     return tuple(map(label, option))
 
 

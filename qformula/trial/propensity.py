@@ -14,9 +14,10 @@ from qformula.engine.resampling import folds, stream
 from qformula.errors import DataError, QFormulaError, listing, located, people
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Name
-from qformula.formula.values import as_factor, is_missing, label
+from qformula.formula.values import as_factor, is_missing
 from qformula.trial.branch import Branch
 from qformula.trial.nuisance import Covariates, classes, covariates
+from qformula.trial.options import option_key
 from qformula.trial.prepare import Trial
 from qformula.trial.stage import place
 
@@ -92,8 +93,8 @@ def _require_known(trial: Trial, branch: Branch, known: Mask, columns: tuple[str
 
 def _stated(branch: Branch, given: Mapping[Any, Any]) -> Floats:
     options = branch.model.options
-    keys = [tuple(map(label, option)) for option in options.values]
-    stated = {tuple(map(label, o if isinstance(o, tuple) else (o,))): p for o, p in given.items()}
+    keys = list(options.positions)
+    stated = {option_key(o if isinstance(o, tuple) else (o,)): p for o, p in given.items()}
     if set(stated) != set(keys) or not all(
         isinstance(p, Real) and 0 <= float(p) <= 1 for p in stated.values()
     ):

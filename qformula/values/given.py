@@ -1,6 +1,6 @@
 """The values of regimes that were fixed before the data were seen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -32,6 +32,7 @@ from qformula.values.regimes import Regime
 
 VALUE_ESTIMATORS = ("doubly-robust", "ipw", "normalized-ipw", "regression")
 _CELLS = 2**21
+_Terms = Callable[[Batch], tuple[Floats, Floats]]
 
 
 def _terms(
@@ -62,7 +63,7 @@ def _mean(terms: Floats, weights: Floats) -> Floats:
 
 
 def _jackknife(
-    trial: Trial, settings: Settings, terms: partial[tuple[Floats, Floats]]
+    trial: Trial, settings: Settings, terms: _Terms, n_regimes: int
 ) -> tuple[Floats, str]:
     """(groups, regimes) scores from leaving out each unit, or each of many random groups."""
     problem = trial.problem
@@ -72,7 +73,7 @@ def _jackknife(
         if count == problem.n_units
         else folds(stream(settings.seed, 3), problem.n_units, count)
     )
-    step = max(1, _CELLS // (problem.n * len(terms.args[1])))
+    step = max(1, _CELLS // (problem.n * n_regimes))
     tasks = [
         (trial, terms, group, np.arange(i, min(i + step, count)), settings.seed)
         for i in range(0, count, step)
@@ -89,7 +90,7 @@ def _jackknife(
 
 def _without(
     trial: Trial,
-    terms: partial[tuple[Floats, Floats]],
+    terms: _Terms,
     group: np.ndarray,
     left_out: np.ndarray,
     seed: int,
@@ -138,7 +139,7 @@ def given_values(
             scores = unit_scores(problem, each[:, 0], weights[0])
             method = "Intervals take the fitted models as known."
         else:
-            scores, method = _jackknife(trial, settings, terms)
+            scores, method = _jackknife(trial, settings, terms, len(regimes))
     unseen = np.diag([unseen_variance(trial, regime) for regime in regimes])
     joint = Joint(
         [regime.name for regime in regimes], values, from_scores(scores, unseen), settings.level

@@ -15,7 +15,7 @@ from qformula.errors import DataError, QFormulaError, listing, located, people, 
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Node, names, parse
 from qformula.formula.table import Table, to_column
-from qformula.formula.values import Matrix, Vector, as_factor, constant, label
+from qformula.formula.values import Matrix, Vector, as_factor, constant
 from qformula.results.rule import Rule, recommend
 from qformula.trial.branch import Branch
 from qformula.trial.eligibility import NOT_ELIGIBLE
@@ -101,7 +101,7 @@ def _options(trial: Trial, s: int, branch: Branch, given: Mapping[str, Any], on_
         as_factor(_column(trial, s, branch, rows, name, given[name])) for name in options.treatments
     ]
     codes = np.column_stack([np.broadcast_to(factor.codes, len(rows)) for factor in factors])
-    index = {tuple(map(label, option)): i for i, option in enumerate(options.values)}
+    index = options.positions
     first, kind = distinct_rows(codes.astype(float))
     for g, row in enumerate(codes[first]):
         if (row < 0).any():
