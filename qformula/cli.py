@@ -5,7 +5,9 @@ import io
 import sys
 from collections.abc import Sequence
 
-from qformula import QFormulaError, __version__, read_data
+from qformula import __version__
+from qformula.errors import QFormulaError
+from qformula.files.data import read_data
 from qformula.files.model import read_model, spellings, trial_names
 from qformula.files.process_model import ProcessModel
 from qformula.qlearning import METHODS

@@ -17,6 +17,10 @@ class DataError(QFormulaError):
     """Data that are ambiguous, or that do not fit the model."""
 
 
+class MissingLibraryError(QFormulaError):
+    """An optional library is not installed."""
+
+
 @contextmanager
 def located(place: str) -> Iterator[None]:
     """Prefix refusals with where they arose, such as ``"Stage 2"``."""

@@ -12,6 +12,7 @@ from qformula.errors import QFormulaError, located
 from qformula.formula.table import Table
 from qformula.report.comparison import Comparison, default_names
 from qformula.report.layout import Report
+from qformula.report.shown import Summarised
 from qformula.report.summary import summary
 from qformula.results import contrasts, effects, rule, tables, tailoring
 from qformula.results.contrasts import Weights
@@ -24,7 +25,7 @@ from qformula.values.learned import learned_value
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Fit:
+class Fit(Summarised):
     """A fitted regime. Stages are numbered from 1; with only one, `stage` may be left out."""
 
     _record: Record
@@ -122,12 +123,6 @@ class Fit:
         table = self._record.eligible_rows(part) if data is None else Table(data)
         with located(place(part.key[0], part.rule.model.branch)):
             return bases(part.rule.model.design, part.rule.model.options, table)
-
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
 
 
 def compare(*fits: Fit, stage: int | None = None, names: Sequence[str] | None = None) -> Comparison:

@@ -24,6 +24,7 @@ from qformula.process.queries import states
 from qformula.process.reading import read_log
 from qformula.process.spec import Method, Process
 from qformula.report.layout import Lines, Report
+from qformula.report.shown import Summarised
 from qformula.sequential import SequentialValue, pool_blocks
 from qformula.settings import require_between, require_count, seed_from
 
@@ -64,7 +65,7 @@ class ExploringPolicy:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class OnPolicyStudy:
+class OnPolicyStudy(Summarised):
     """An experiment in progress. `add` returns a new study, and leaves this one as it is."""
 
     _process: Process
@@ -140,12 +141,6 @@ class OnPolicyStudy:
             f"On-policy SAVE: {self._log.n:,} transitions to learn from, and none yet to judge by."
         )
         return Report([Lines([text, "Collect a block under next_policy(), and add() it."])])
-
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
 
 
 def _as_pandas(data: Any) -> pd.DataFrame:

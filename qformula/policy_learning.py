@@ -24,12 +24,13 @@ from qformula.process.sizing import fit_sized
 from qformula.process.spec import Method, Process
 from qformula.report.layout import Report
 from qformula.report.process import learning_summary
+from qformula.report.shown import Summarised
 from qformula.settings import require_count
 from qformula.trial.options import Options
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LearnedPolicy(Rule):
+class LearnedPolicy(Summarised, Rule):
     """The result of `learn_policy`. It holds no rows of the log."""
 
     _adviser: Adviser
@@ -72,12 +73,6 @@ class LearnedPolicy(Rule):
         return learning_summary(
             self._outline, self.converged, self.iterations, self._shares, self._adviser.later_unseen
         )
-
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
 
 
 def learn_policy(

@@ -20,10 +20,11 @@ from qformula.process.reading import read_log
 from qformula.process.spec import Method, Process
 from qformula.report.layout import Report
 from qformula.report.process import value_summary
+from qformula.report.shown import Summarised
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Value:
+class Value(Summarised):
     """A policy's value, or the difference between two policies' values."""
 
     _estimator: Estimator
@@ -84,12 +85,6 @@ class Value:
     @cached_property
     def _diagnostics(self) -> Diagnostics:
         return diagnose(self._estimator.log, self._estimator.sides[0])
-
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -5,7 +5,7 @@ from importlib.resources import as_file, files
 import pandas as pd
 
 from qformula.errors import require_choice
-from qformula.files.delimited import read_data
+from qformula.files.data import read_data
 
 _PROVENANCE = {"smoking": "simulated stand-in for a smoking cessation trial; no real patients"}
 

@@ -10,6 +10,7 @@ from qformula.arrays import Floats
 from qformula.engine.batch import Batch, ByRow
 from qformula.engine.problem import Decision
 from qformula.errors import QFormulaError
+from qformula.optional import need
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,7 @@ class Learned:
 
 def trained(learner: Any, features: Floats, target: Floats, weights: Floats, seed: int) -> Any:
     """A fitted copy. Any randomness that the user left unseeded follows the analysis's seed."""
-    try:
-        from sklearn.base import clone
-    except ImportError:
-        raise QFormulaError("learner= needs scikit-learn. Run: pip install scikit-learn") from None
-    model = clone(learner, safe=False)
+    model = need("sklearn.base", "learner=").clone(learner, safe=False)
     if hasattr(model, "get_params"):
         unseeded = [
             k for k, v in model.get_params().items() if k.endswith("random_state") and v is None

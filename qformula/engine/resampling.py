@@ -1,14 +1,15 @@
 """Draw resamples as counts, in blocks that each have their own random stream."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from qformula.arrays import Ints
 from qformula.engine.batch import Batch
 from qformula.engine.problem import Problem
+from qformula.workers import run_all
 
 _Result = TypeVar("_Result")
 
@@ -55,7 +56,7 @@ def over_resamples(
 ) -> list[_Result]:
     """Apply `work` to each block of resamples of `size` units."""
     blocks = enumerate(block_sizes(problem, n_resamples))
-    return run_all(partial(_one_block, work, problem, size, seed), blocks, n_jobs)
+    return run_all(partial(_one_block, work, problem, size, seed), blocks, n_jobs, "Resampling")
 
 
 def _one_block(
@@ -63,17 +64,6 @@ def _one_block(
 ) -> _Result:
     rng = stream(seed, size, block)
     return work(Batch(problem, draw_counts(rng, count, problem.n_units, size), rng))
-
-
-def run_all(
-    task: Callable[..., _Result], arguments: Iterable[Sequence[Any]], n_jobs: int | None
-) -> list[_Result]:
-    """Run tasks in order, on joblib's workers if `n_jobs` asks for them."""
-    if n_jobs in (None, 1):
-        return [task(*args) for args in arguments]
-    from joblib import Parallel, delayed  # slow to import, and most fits are quicker than that
-
-    return list(Parallel(n_jobs=n_jobs)(delayed(task)(*args) for args in arguments))
 
 
 def folds(rng: np.random.Generator, units: int, count: int) -> Ints:

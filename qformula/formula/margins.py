@@ -7,7 +7,8 @@ from scipy.interpolate import BSpline, CubicSpline
 from scipy.special import ndtr
 
 from qformula.arrays import Floats
-from qformula.errors import DataError, QFormulaError
+from qformula.errors import DataError
+from qformula.optional import need
 
 
 def quantile_knots(x: Floats, size: int) -> list[float]:
@@ -42,10 +43,7 @@ def spline(x: Floats, knots: list[float]) -> Floats:
 @cache
 def _scaling_function() -> tuple[Floats, Floats]:
     """Daubechies' least asymmetric scaling function of order 4, centred on its mean."""
-    try:
-        import pywt
-    except ImportError:
-        raise QFormulaError("Wavelets need PyWavelets. Run: pip install PyWavelets") from None
+    pywt = need("pywt", "A wavelet basis")
     height, _, grid = pywt.Wavelet("sym4").wavefun(level=12)
     return grid - np.average(grid, weights=height), height
 

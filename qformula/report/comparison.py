@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from qformula.report.layout import Grid, Lines, Report, percent, row_of_numbers
+from qformula.report.shown import Summarised
 from qformula.report.summary import method
 from qformula.results.record import Record
 from qformula.results.tables import tidy
@@ -13,7 +14,7 @@ from qformula.trial.stage import place
 _DISTINCTIONS = ("interval", "carry", "level", "multiplier", "pretest_level", "xi")
 
 
-class Comparison:
+class Comparison(Summarised):
     """Prints a row for each term and fit, with its coefficient and interval."""
 
     def __init__(self, records: Mapping[str, Record], stage: object) -> None:
@@ -30,11 +31,8 @@ class Comparison:
         """The fits' `tidy` tables, interleaved, with a `method` column."""
         return self._frame.copy()
 
-    def __repr__(self) -> str:
-        return repr(self._report)
-
-    def _repr_html_(self) -> str:
-        return self._report._repr_html_()
+    def summary(self) -> Report:
+        return self._report
 
 
 def default_names(records: Sequence[Record]) -> list[str]:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
 
 from qformula import limits
 from qformula.arrays import Floats
@@ -18,6 +17,7 @@ from qformula.sequential import sequential_value
 from qformula.settings import require_count, require_jobs, seed_from
 from qformula.simulate.process_catalogue import process_scenario
 from qformula.simulate.processes import ProcessScenario
+from qformula.workers import run_all
 
 _BLOCKS = 4
 
@@ -80,7 +80,7 @@ def process_study(
         found = np.vstack([result.value(), *([] if at is None else [result.value(at=at)])])
         return np.array([true, *found.T[[0, 2, 3]]])
 
-    runs = Parallel(n_jobs=n_jobs)(delayed(once)(number) for number in range(n_datasets))
+    runs = run_all(once, zip(range(n_datasets)), n_jobs, "Simulating")
     true, estimate, low, high = np.array(runs).transpose(1, 0, 2)
     coverage = ((low <= true) & (true <= high)).mean(axis=0)
     table = pd.DataFrame({

@@ -13,23 +13,25 @@ import pandas as pd
 
 from qformula import limits
 from qformula.arrays import Floats
-from qformula.engine.resampling import run_all, stream
+from qformula.engine.resampling import stream
 from qformula.errors import DataError, QFormulaError, require_choice
 from qformula.fit import Fit
 from qformula.qlearning import METHODS, OPTIONS
 from qformula.report.layout import Block, Grid, Heading, Lines, Report, number
+from qformula.report.shown import Summarised
 from qformula.results.tables import coefficients
 from qformula.settings import require_count, require_jobs, seed_from
 from qformula.simulate.catalogue import scenario as look_up
 from qformula.simulate.trial import Scenario
 from qformula.trial.stage import place
+from qformula.workers import run_all
 
 Measures = Callable[[Fit], Mapping[str, float]]
 _PER_TASK = 50
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Study:
+class Study(Summarised):
     """How an analysis behaved. Each figure has its Monte Carlo standard error, in ``*_mcse``."""
 
     scenario: Scenario
@@ -62,12 +64,6 @@ class Study:
             f"Refused {count:,} times: {message}" for message, count in self.refusals.items()
         ]
         return Report([*blocks, Lines(reasons[:3])] if reasons else blocks)
-
-    def __repr__(self) -> str:
-        return repr(self.summary())
-
-    def _repr_html_(self) -> str:
-        return self.summary()._repr_html_()
 
 
 def _grid(rows: pd.DataFrame) -> Grid:
@@ -145,7 +141,9 @@ def study(
     for size in sizes:
         starts = range(0, n_datasets, _PER_TASK)
         tasks = [(size, range(start, min(start + _PER_TASK, n_datasets))) for start in starts]
-        runs = [run for task in run_all(work, tasks, n_jobs) for run in task]
+        runs = [
+            run for task in run_all(work, tasks, n_jobs, f"Simulating n = {size:,}") for run in task
+        ]
         refusals.update(run for run in runs if isinstance(run, str))
         fitted = [run for run in runs if not isinstance(run, str)]
         if len(fitted) < 2:

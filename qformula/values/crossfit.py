@@ -17,12 +17,13 @@ from qformula.engine.batch import Batch
 from qformula.engine.carry import CarryRule
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Problem
-from qformula.engine.resampling import folds, run_all, stream
+from qformula.engine.resampling import folds, stream
 from qformula.errors import DataError
 from qformula.settings import Settings
 from qformula.trial.prepare import Trial
 from qformula.values.estimators import model_terms, slots
 from qformula.values.regimes import Regime
+from qformula.workers import run_all
 
 _CELLS = 2**21
 
@@ -58,7 +59,8 @@ def cross_fit(
         )
     tasks = [(trial, settings, regimes, learn, count, repeat) for repeat in range(repeats)]
     terms, weights, instability = (
-        np.mean(part, axis=0) for part in zip(*run_all(_split, tasks, settings.n_jobs), strict=True)
+        np.mean(part, axis=0)
+        for part in zip(*run_all(_split, tasks, settings.n_jobs, "Cross-fitting"), strict=True)
     )
     values = terms @ weights / weights.sum()
     return CrossFit(values, unit_scores(problem, terms, weights), float(instability), count)

@@ -9,7 +9,7 @@ from qformula.arrays import Floats
 from qformula.engine.batch import Batch, full_sample
 from qformula.engine.carry import CarryRule
 from qformula.engine.induction import Induction
-from qformula.engine.resampling import folds, run_all, stream
+from qformula.engine.resampling import folds, stream
 from qformula.errors import DataError
 from qformula.report.weights import describe_weights
 from qformula.settings import Settings
@@ -29,6 +29,7 @@ from qformula.values.estimators import (
 )
 from qformula.values.notes import sample_notes
 from qformula.values.regimes import Regime
+from qformula.workers import run_all
 
 VALUE_ESTIMATORS = ("doubly-robust", "ipw", "normalized-ipw", "regression")
 _CELLS = 2**21
@@ -78,7 +79,7 @@ def _jackknife(
         (trial, terms, group, np.arange(i, min(i + step, count)), settings.seed)
         for i in range(0, count, step)
     ]
-    values = np.vstack(run_all(_without, tasks, settings.n_jobs))
+    values = np.vstack(run_all(_without, tasks, settings.n_jobs, "Jackknife"))
     what = (
         "each unit"
         if count == problem.n_units

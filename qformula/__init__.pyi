@@ -1,0 +1,31 @@
+from . import plot as plot
+from . import simulate as simulate
+from .analyses import embedded_regimes as embedded_regimes
+from .analyses import main_effects as main_effects
+from .analyses import regime_value as regime_value
+from .datasets import load_data as load_data
+from .errors import DataError as DataError
+from .errors import FormulaError as FormulaError
+from .errors import MissingLibraryError as MissingLibraryError
+from .errors import QFormulaError as QFormulaError
+from .exports import export as export
+from .exports import write_report as write_report
+from .files.data import read_data as read_data
+from .files.wide import widen as widen
+from .fit import Fit as Fit
+from .fit import compare as compare
+from .on_policy import run_on_policy as run_on_policy
+from .on_policy import start_on_policy as start_on_policy
+from .policy_learning import learn_policy as learn_policy
+from .policy_value import evaluate_policy as evaluate_policy
+from .pooling import pool as pool
+from .process.spec import Process as Process
+from .qlearning import dwols as dwols
+from .qlearning import gest as gest
+from .qlearning import qlearn as qlearn
+from .saved import load_rule as load_rule
+from .sequential import sequential_value as sequential_value
+from .trial.bases import Basis as Basis
+from .trial.stage import Stage as Stage
+
+__version__: str

@@ -1,0 +1,33 @@
+"""Libraries that only some users need, imported when first used."""
+
+from importlib import import_module
+from typing import Any
+
+from qformula.errors import MissingLibraryError
+
+# Each module's package on PyPI, and the extra in setup.cfg that brings it.
+_PROVIDERS = {
+    "dask": ('"dask[dataframe,distributed]"', "dask"),
+    "docx": ("python-docx", "report"),
+    "jinja2": ("jinja2", "report"),
+    "matplotlib": ("matplotlib", "report"),
+    "openpyxl": ("openpyxl", "files"),
+    "pyarrow": ("pyarrow", "files"),
+    "pyreadstat": ("pyreadstat", "files"),
+    "pywt": ("PyWavelets", "wavelets"),
+    "sklearn": ("scikit-learn", "learners"),
+    "tabulate": ("tabulate", "report"),
+    "xlrd": ("xlrd", "files"),
+}
+
+
+def need(module: str, purpose: str) -> Any:
+    """Import `module`, or say how to install it. `purpose` begins the message's sentence."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package, extra = _PROVIDERS[module.partition(".")[0]]
+        raise MissingLibraryError(
+            f"{purpose} needs a library that could not be imported ({error}). Run: pip install"
+            f' {package}, or in a clone of qformula: pip install ".[{extra}]"'
+        ) from None
