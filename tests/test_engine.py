@@ -1,16 +1,22 @@
 """The batched engine, against a slow refit of the same resamples."""
 
+import gc
+import weakref
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from oracle import Decision, q_learning
+from scipy import stats
 
 import qformula as qf
 from qformula.engine.batch import Batch
 from qformula.engine.carry import ESTIMATORS
+from qformula.engine.counts import draw_counts, redraw_counts
 from qformula.engine.induction import Induction
-from qformula.engine.resampling import draw_counts
+from qformula.engine.products import Grams, quadratic_forms
 
 
 def columns(frame, *parts):
@@ -109,7 +115,7 @@ def test_tiles_of_rows_change_nothing(monkeypatch, cluster):
     options = {"estimator": "soft-threshold", "carry": "observed", "interval": "hybrid", "rng": 1}
     tables = []
     for cells in (1, 2**30):
-        monkeypatch.setattr("qformula.engine.batch._TILE_CELLS", cells)
+        monkeypatch.setattr("qformula.arrays._TILE_CELLS", cells)
         tables.append(qf.qlearn(stages, data, n_boot=50, cluster=cluster, **options).tidy())
     pd.testing.assert_frame_equal(*tables, atol=1e-10)
 
@@ -119,6 +125,51 @@ def test_counts_are_multinomial():
     assert (counts.sum(axis=1) == 7).all()
     assert_allclose(counts.mean(axis=0), 0.7, atol=0.02)
     assert_allclose(np.cov(counts.T), 7 * (np.eye(10) / 10 - 0.01), atol=0.03)
+
+
+@pytest.mark.parametrize(("units", "size"), [(5000, 5000), (5000, 900), (40, 40), (3, 2)])
+def test_each_count_is_exactly_binomial(units, size):
+    counts = draw_counts(np.random.default_rng(2), 10**7 // units, units, size)
+    assert (counts.sum(axis=1) == size).all()
+    seen = np.bincount(counts.ravel(), minlength=12)[:12]
+    expected = counts.size * stats.binom.pmf(np.arange(12), size, 1 / units)
+    assert (np.abs(seen - expected) <= 4 * np.sqrt(expected) + 1).all()
+    assert_allclose(counts.mean(axis=0), size / units, atol=5 / np.sqrt(len(counts)))
+
+
+def test_a_resample_of_a_resample_draws_in_proportion():
+    outer = np.tile(np.array([0, 3, 1, 0, 2], dtype=np.uint8), 100)
+    counts = redraw_counts(np.random.default_rng(3), 5000, outer, 600)
+    assert (counts.sum(axis=1) == 600).all()
+    by_kind = counts.reshape(-1, 5)
+    assert_allclose(by_kind.mean(axis=0), outer[:5], rtol=0.01)
+    assert_allclose(by_kind.var(axis=0), outer[:5] * (1 - outer[:5] / 600), rtol=0.02)
+
+
+@pytest.mark.parametrize("count", [1, 3, 50])
+def test_gram_matrices_and_quadratic_forms(count):
+    rng = np.random.default_rng(4)
+    weights, rows, grams = rng.random((count, 30)), rng.normal(size=(30, 4)), Grams()
+    grams.add(weights[:, :11], rows[:11])
+    grams.add(weights[:, 11:], rows[11:])
+    expected = np.einsum("bt,ti,tj->bij", weights, rows, rows)
+    assert_allclose(grams.total(), expected)
+    assert_allclose(
+        quadratic_forms(expected, rows), np.einsum("bij,ti,tj->bt", expected, rows, rows)
+    )
+
+
+def test_a_fit_is_freed_without_the_garbage_collector():
+    data, stages, _ = two_options(np.random.default_rng(1), 200)
+    stages = [replace(stage, propensity="~ 1") for stage in stages]
+    gc.disable()
+    try:
+        fit = qf.dwols(stages, data, interval=None)
+        arrays = weakref.ref(fit._record.point.batch.counts)
+        del fit
+        assert arrays() is None
+    finally:
+        gc.enable()
 
 
 def test_a_lost_cell_is_refitted_on_one_of_its_people_and_changes_nothing_else():

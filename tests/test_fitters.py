@@ -14,8 +14,8 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 import qformula as qf
 from qformula import simulate
 from qformula.engine.batch import Batch
+from qformula.engine.counts import draw_counts
 from qformula.engine.induction import Induction
-from qformula.engine.resampling import draw_counts
 
 REFERENCE = Path(__file__).parent / "reference"
 OBSERVED = pd.read_csv(REFERENCE / "sim_observational.csv")

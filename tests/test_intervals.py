@@ -11,7 +11,8 @@ from scipy import stats
 import qformula as qf
 from qformula import simulate
 from qformula.engine.carry import ESTIMATORS
-from qformula.engine.resampling import draw_counts, stream
+from qformula.engine.counts import draw_counts
+from qformula.engine.resampling import stream
 from qformula.intervals import adaptive
 from qformula.intervals.comparisons import Ties
 from qformula.settings import INTERVALS
@@ -151,7 +152,7 @@ def test_far_from_ties_the_default_has_the_bootstraps_standard_errors(carry):
 def test_optimism_of_tied_options_is_the_expected_maximum(k, expected):
     spread = np.sqrt(2) * (1 - np.eye(k))[:, :, None]
     ties = Ties(np.zeros((k, 1)), np.eye(k)[:, None, :], spread)
-    assert ties.optimism(np.zeros((1, k)))[0].item() == pytest.approx(
+    assert ties.optimism(np.zeros((1, k))).bias.item() == pytest.approx(
         expected, rel=0.06 if k > 2 else 1e-4
     )
 
@@ -290,3 +291,16 @@ def test_a_seeming_tie_leaves_room_for_a_real_gap():
     data = pd.DataFrame({"A1": [0, 1] * 100, "A2": np.repeat([0, 1], 100), "Y": np.tile(noise, 2)})
     fit = qf.qlearn([qf.Stage("~ A1", "A1"), qf.Stage("Y ~ A2", "A2")], data, carry="fitted")
     assert fit.tidy(1)["conf_high"][0] > 1.6 * 0.1  # a one-sided bound on one mean
+
+
+@pytest.mark.parametrize("carry", ["fitted", "observed"])
+def test_rounding_does_not_steer_the_search_for_the_worst_bias(carry):
+    """In a saturated design some coefficients feel no later tie, so their search has no aim."""
+    design = simulate.scenario("four-stages")
+    data = design.generate(rng=1)
+    first, *others = (
+        qf.qlearn(design.stages, data.sample(frac=1, random_state=i), carry=carry).tidy()
+        for i in range(4)
+    )
+    for table in others:
+        pd.testing.assert_frame_equal(table, first, atol=1e-9, rtol=0)

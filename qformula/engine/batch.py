@@ -8,17 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from math import ceil
 
 import numpy as np
 from scipy import special
 
-from qformula.arrays import Floats, Ints, Mask
+from qformula.arrays import Floats, Ints, Mask, tiles
 from qformula.engine.problem import Problem, Regression
-
-# A (B, t) tile of this many cells, and the few temporaries beside it, fit in a core's cache.
-_TILE_CELLS = 2**16
-_PRODUCT_CELLS = 2**22
 
 ByRow = Callable[[slice], Floats]  # rows to a (B, t, ...) array, or (1, t, ...) if the same for all
 
@@ -40,10 +35,8 @@ class Batch:
         return replace(self, factors=(*self.factors, factor))
 
     def tiles(self) -> Iterator[slice]:
-        most = _PRODUCT_CELLS // self.problem.width**2
-        step = max(128, min(_TILE_CELLS // max(len(self), 32), most))
-        step = ceil(self.problem.n / ceil(self.problem.n / step))  # tiles of even size
-        return (slice(start, start + step) for start in range(0, self.problem.n, step))
+        # Four times the usual size, since each tile passes through so many calls.
+        return tiles(self.problem.n, max(len(self) // 4, self.problem.width), least=64)
 
     def row_counts(self, rows: slice) -> Floats:
         """(B, t)."""

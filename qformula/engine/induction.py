@@ -42,7 +42,7 @@ class Induction:
         for key, classes in problem.nuisances.items():
             self._keep(key, fit_classes(unweighted, classes))
         if problem.retention:
-            self.batch = unweighted.weighted(self.staying_weights)
+            self.batch = unweighted.weighted(self._so_far().staying_weights)
         for key in sorted(problem.regressions, key=lambda key: (-key[0], key[1])):
             if key[0] > earliest or (key[0] == earliest and key in problem.decisions):
                 self._fit(key)
@@ -52,15 +52,20 @@ class Induction:
         """The same resamples, fitted with another rule."""
         return Induction(replace(self.batch, factors=()), rule).fit()
 
+    def _so_far(self) -> Induction:
+        """The fits made until now. Were the next to refer to this whole record, of which it is a
+        part, the cycle would keep a batch's counts in memory long after their use."""
+        return replace(self, solutions=dict(self.solutions), learned=dict(self.learned))
+
     def _fit(self, key: Key) -> None:
-        problem = self.batch.problem
-        equation = Equation(self.batch, problem.regressions[key], partial(self.target, key))
+        problem, later = self.batch.problem, self._so_far()
+        equation = Equation(self.batch, problem.regressions[key], partial(later.target, key))
         decision = problem.decisions.get(key)
         if decision is not None and decision.flexible is not None:
             self.learned[key] = fit_learner(self.batch, decision, equation.target)
             return
         if decision is not None and problem.balance is not None:
-            propensity = partial(self.propensity, key)
+            propensity = partial(later.propensity, key)
             if problem.balance == "dwols":
                 weights = partial(balancing.overlap_weights, decision, propensity)
                 equation = replace(equation, batch=self.batch.weighted(weights))
@@ -141,7 +146,8 @@ class Induction:
         for key, imputation in problem.imputations.items():
             if key[0] == s + 1:
                 value += self.solutions[key].coefficients @ imputation.recipients[rows].T
-        value += reward[rows]
+        if reward[rows].any():  # early stages often have none
+            value += reward[rows]
         return value
 
     def _known(self, s: int, rows: slice) -> Floats:

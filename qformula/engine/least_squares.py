@@ -7,7 +7,7 @@ from scipy import sparse
 
 from qformula.arrays import Floats, Ints, sum_by
 from qformula.engine.batch import Equation, Solution
-from qformula.engine.products import outer_products, symmetric
+from qformula.engine.products import Grams
 
 # A whitened Gram matrix is near the identity, so an eigenvalue this small is a lost direction.
 _LOST = 1e-10
@@ -34,8 +34,8 @@ def solve(equation: Equation) -> Solution:
 def _sums(equation: Equation) -> tuple[Floats, Floats]:
     """(B, p, p) Gram matrices and (B, p) moments."""
     batch, p = equation.batch, equation.regression.basis.shape[1]
-    packed = np.zeros((len(batch), p * (p + 1) // 2))
-    crossed, moments = np.zeros((len(batch), p, p)), np.zeros((len(batch), p))
+    grams, moments = Grams(), np.zeros((len(batch), p))
+    crossed = np.zeros((len(batch) if equation.instrument else 0, p, p))
     for rows in batch.tiles():
         weights, y = batch.row_weights(rows), equation.target(rows)
         basis = equation.regression.basis[rows]
@@ -43,13 +43,13 @@ def _sums(equation: Equation) -> tuple[Floats, Floats]:
             weighted = (equation.instrument(rows) * weights[:, :, None]).transpose(0, 2, 1)
             crossed += weighted @ basis
             moments += (weighted @ y[:, :, None])[:, :, 0]
-            continue
-        packed += weights @ outer_products(basis)
-        if len(y) == 1:  # the same for every resample, so cheaper to fold into the basis
-            moments += weights @ (basis * y.T)
+        elif len(y) == 1:  # the same for every resample, so it can be one more column
+            grams.add(weights, np.vstack([basis.T, y]).T)
         else:
+            grams.add(weights, basis)
             moments += np.multiply(weights, y, out=weights) @ basis
-    return symmetric(packed, p) + crossed, moments
+    gram = crossed if equation.instrument else grams.total()
+    return gram[:, :p, :p], gram[:, :p, p] if gram.shape[1] > p else moments
 
 
 def _lend(equation: Equation, suspects: Ints, gram: Floats) -> Ints | None:
@@ -82,7 +82,7 @@ def sandwich(solution: Solution, q: int) -> Floats:
     batch, members = equation.batch, equation.regression.members
     clusters, p = batch.problem.clusters, solution.coefficients.shape[1]
     meat, size = np.zeros((len(batch), p, p)), np.zeros(len(batch))
-    packed = np.zeros((len(batch), p * (p + 1) // 2))
+    squares = Grams()
     scores = np.zeros((0 if clusters is None else batch.problem.n_units, p, len(batch)))
     for rows in batch.tiles():
         counts, basis = batch.row_counts(rows), equation.regression.basis[rows]
@@ -98,11 +98,11 @@ def sandwich(solution: Solution, q: int) -> Floats:
                 scores[present] += sum_by(local, own.transpose(1, 2, 0), len(present))
         elif own is None:
             residuals *= residuals
-            packed += np.multiply(residuals, counts, out=counts) @ outer_products(basis)
+            squares.add(np.multiply(residuals, counts, out=counts), basis)
         else:
             meat += (own * counts[:, :, None]).transpose(0, 2, 1) @ own
     if clusters is None:
-        meat, units = meat + symmetric(packed, p), size
+        meat, units = meat if equation.instrument else squares.total(), size
     else:
         scores = np.ascontiguousarray(scores.transpose(2, 1, 0))
         meat = (scores * batch.counts[:, None, :]) @ scores.transpose(0, 2, 1)

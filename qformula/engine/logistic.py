@@ -15,7 +15,7 @@ from qformula.arrays import Floats, Mask
 from qformula.engine.batch import Batch, Equation, Solution
 from qformula.engine.least_squares import solve
 from qformula.engine.problem import Classes, Regression
-from qformula.engine.products import outer_products, quadratic_forms, symmetric
+from qformula.engine.products import Grams, quadratic_forms
 
 _ITERATIONS = 22
 _CONVERGED = 1e-7
@@ -46,22 +46,17 @@ def _newton(
     longest = _LONGEST_STEP * np.sqrt(batch.problem.case_weights @ regression.members)
     for _ in range(_ITERATIONS):
         slope = np.zeros((free, len(batch), p))
-        hessian = np.zeros((len(batch), free, p, free, p))
+        grams = {pair: Grams() for pair in pairs}
         for rows in batch.tiles():
-            weights, basis = (
-                batch.row_weights(rows) * regression.members[rows],
-                regression.basis[rows],
-            )
-            fitted, products = (
-                probabilities(coefficients, basis, allowed[:, rows])[1:],
-                outer_products(basis),
-            )
+            weights = batch.row_weights(rows) * regression.members[rows]
+            basis = regression.basis[rows]
+            fitted = probabilities(coefficients, basis, allowed[:, rows])[1:]
             slope += (weights * (target(rows) - fitted)) @ basis
-            for a, b in pairs:
-                hessian[:, a, :, b] += symmetric(
-                    (weights * fitted[a] * ((a == b) - fitted[b])) @ products, p
-                )
-                hessian[:, b, :, a] = hessian[:, a, :, b]
+            for (a, b), gram in grams.items():
+                gram.add(weights * fitted[a] * ((a == b) - fitted[b]), basis)
+        hessian = np.zeros((len(batch), free, p, free, p))
+        for (a, b), gram in grams.items():
+            hessian[:, a, :, b] = hessian[:, b, :, a] = gram.total()
         curvature = hessian.reshape(len(batch), free * p, -1) + _RIDGE * np.eye(free * p)
         step = np.linalg.solve(curvature, slope.transpose(1, 0, 2).reshape(len(batch), -1, 1))[
             ..., 0

@@ -1,6 +1,6 @@
-"""Draw resamples as counts, in blocks that each have their own random stream."""
+"""Work through resamples in blocks that each have their own random stream."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -8,14 +8,14 @@ import numpy as np
 
 from qformula.arrays import Ints
 from qformula.engine.batch import Batch
+from qformula.engine.counts import draw_counts
 from qformula.engine.problem import Problem
 from qformula.workers import run_all
 
 _Result = TypeVar("_Result")
 
-_BLOCK_RESAMPLES = 250
 _BLOCK_BYTES = 2**27
-_DRAW_CELLS = 2**16
+_BLOCK_WORK = 2**27  # multiplications; enough to hide the cost of starting a block
 
 
 def stream(seed: int, *path: int) -> np.random.Generator:
@@ -23,40 +23,26 @@ def stream(seed: int, *path: int) -> np.random.Generator:
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=path))
 
 
-def draw_counts(
-    rng: np.random.Generator, n_resamples: int, units: int, size: int, pool: Ints | None = None
-) -> Ints:
-    """(B, units) counts of `size` draws with replacement, from everyone or from a `pool`."""
-    counts = np.empty((n_resamples, units), dtype=np.uint8)  # 255 draws of one unit cannot happen
-    step = max(1, _DRAW_CELLS // units)
-    for start in range(0, n_resamples, step):
-        block = counts[start : start + step]
-        drawn = rng.integers(0, units if pool is None else len(pool), size=(len(block), size))
-        drawn = drawn if pool is None else pool[drawn].astype(np.int64)
-        drawn += np.arange(0, block.size, units)[:, None]
-        block[:] = np.bincount(drawn.ravel(), minlength=block.size).reshape(block.shape)
-    return counts
-
-
-def block_sizes(problem: Problem, n_resamples: int) -> list[int]:
+def block_sizes(problem: Problem, n_resamples: int, most: int = 1000) -> list[int]:
     """Split resamples into blocks whose counts, Gram matrices and cluster scores stay small."""
     per_unit = 1 if problem.clusters is None else 24 * problem.width
-    most = _BLOCK_BYTES // (problem.n_units * per_unit + 24 * problem.width**2)
-    step = max(1, min(_BLOCK_RESAMPLES, most))
-    return [min(step, n_resamples - start) for start in range(0, n_resamples, step)]
+    fitting = _BLOCK_BYTES // (problem.n_units * per_unit + 24 * problem.width**2)
+    worthwhile = max(125, _BLOCK_WORK // (problem.n * problem.width**2))
+    count = -(-n_resamples // max(1, min(most, fitting, worthwhile)))
+    return [(n_resamples + block) // count for block in range(count)]
 
 
 def over_resamples(
     work: Callable[[Batch], _Result],
     problem: Problem,
-    n_resamples: int,
+    blocks: Sequence[int],
     size: int,
     seed: int,
     n_jobs: int | None,
 ) -> list[_Result]:
     """Apply `work` to each block of resamples of `size` units."""
-    blocks = enumerate(block_sizes(problem, n_resamples))
-    return run_all(partial(_one_block, work, problem, size, seed), blocks, n_jobs, "Resampling")
+    task = partial(_one_block, work, problem, size, seed)
+    return run_all(task, enumerate(blocks), n_jobs, "Resampling")
 
 
 def _one_block(

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints
+from qformula.arrays import Floats, Ints, by_size, by_tiles, tiles
 from qformula.engine.batch import Solution, mean_slope
 
 _EXACT = 1e-10  # a leverage this near 1 is 1, and a share of the variance this small is none
@@ -20,7 +20,8 @@ _QUIET, _FEW_PEOPLE = 0.2, 3
 class Linearised:
     """Every array is zero outside the regression."""
 
-    lever: Floats  # (n, p) how the coefficients move with each person's target
+    instrument: Floats  # (n, p)
+    bread: Floats  # (p, p) the inverse of the Gram matrix
     slope: Floats  # (n, p) how each person's fitted value moves with the coefficients
     residuals: Floats  # (n,)
     weights: Floats  # (n,)
@@ -36,16 +37,24 @@ class Linearised:
         instrument = equation.instrument(everyone)[0] if equation.instrument else regression.basis
         variance = mean_slope(regression, regression.basis @ solution.coefficients[0])
         target = equation.target(everyone)[0]
-        yes_or_no = not (target[regression.members] % 1).any()
+        fixed_variance = regression.floor is not None and (
+            solution.separated[0] or not (target[regression.members] % 1).any()
+        )
         return cls(
-            (instrument * weights[:, None]) @ np.linalg.inv(solution.gram[0]).T,
+            instrument,
+            np.linalg.inv(solution.gram[0]),
             regression.basis if regression.floor is None else regression.basis * variance[:, None],
             equation.residuals(solution.coefficients, everyone)[0] * regression.members,
             weights,
             np.sqrt(variance) * regression.members,
             target,
-            float(regression.floor is not None and (solution.separated[0] or yes_or_no)),
+            float(fixed_variance),
         )
+
+    @cached_property
+    def lever(self) -> Floats:
+        """(n, p): how the coefficients move with each person's target."""
+        return _scaled(self.instrument, self.weights, self.bread.T)
 
     @cached_property
     def sd(self) -> float:
@@ -54,28 +63,33 @@ class Linearised:
         pearson = self.residuals[used] / self.spread[used]
         variance = self.weights[used] @ pearson**2 / self.weights.sum()
         return max(
-            self.least_sd, float(np.sqrt(variance * count / max(1, count - self.lever.shape[1])))
+            self.least_sd, float(np.sqrt(variance * count / max(1, count - len(self.bread))))
         )
 
     @cached_property
     def _split(self) -> tuple[Floats, Floats]:
-        loadings = self.lever * (self.sd * self.spread)[:, None]
+        """(p, j) and (j, p): the way into the silent directions, and the way back out."""
         if not self.sd:
-            return loadings, loadings[:0]
-        sizes, axes = np.linalg.eigh(loadings.T @ loadings)
+            return self.bread[:, :0], self.bread[:0]
+        noise = self.sd * self.spread
+        sizes, axes = np.linalg.eigh(self._squares(noise, np.eye(len(self.bread))))
         sizes = np.sqrt(np.maximum(sizes, 1e-30 * sizes.max()))
-        standard = (self.lever * self.residuals[:, None]) @ (axes / sizes)
-        variances, directions = np.linalg.eigh(standard.T @ standard)
+        variances, directions = np.linalg.eigh(self._squares(self.residuals, axes / sizes))
         is_silent, quiet = variances < _EXACT, variances < _QUIET
         if quiet.any() and self._has_ties():
             # Beside a covariate, a cell with no events has residuals that are small but not zero.
-            sizes_of_cells = 1 / ((loadings @ (axes / sizes @ directions)) ** 4).sum(axis=0)
+            sizes_of_cells = 1 / (_scaled(self.lever, noise, axes / sizes @ directions) ** 4).sum(0)
             is_silent |= quiet & (variances * sizes_of_cells < _FEW_PEOPLE)
         silent = directions[:, is_silent]
-        root = ((axes * sizes) @ silent).T
-        if len(root):
-            loadings -= loadings @ (axes / sizes @ silent) @ root
-        return loadings, root
+        return axes / sizes @ silent, ((axes * sizes) @ silent).T
+
+    def _squares(self, errors: Floats, axes: Floats) -> Floats:
+        """(p, p): the covariance along these axes, if people's errors had these sizes."""
+        total = np.zeros_like(axes)
+        for rows in tiles(len(errors), len(axes), least=64):
+            moves = (self.lever[rows] * errors[rows, None]) @ axes
+            total += moves.T @ moves
+        return total
 
     def _has_ties(self) -> bool:
         """Whether one value, such as no event, is common enough to fill a small cell."""
@@ -89,10 +103,11 @@ class Linearised:
         and a bootstrap would both take it to be known without error."""
         return self._split[1]
 
-    @property
-    def loadings(self) -> Floats:
-        """(n, p): each other person's part in the error, if the model's variances were right."""
-        return self._split[0]
+    def loadings(self, onward: Floats) -> Floats:
+        """(n, r): each other person's part in the error, if the model's variances were right, of
+        the r quantities that the coefficients move by (p, r) `onward`."""
+        into, back = self._split
+        return _scaled(self.lever, self.sd * self.spread, onward - into @ (back @ onward))
 
     def jackknife(self, clusters: Ints | None) -> tuple[Floats, Floats]:
         """How far the coefficients move when each unit is left out: (units, p), for HC3 or CR3.
@@ -103,12 +118,9 @@ class Linearised:
         if clusters is None:
             left = 1 - np.einsum("ij,ij->i", self.lever, self.slope)
             return self.lever * (self.residuals * _inverse(left))[:, None], self.lever[:0]
-        order, sizes = np.argsort(clusters, kind="stable"), np.bincount(clusters)
-        starts = np.cumsum(sizes) - sizes
-        scores, alone = np.zeros((len(sizes), self.lever.shape[1])), [self.lever[:0]]
-        for size in np.unique(sizes[sizes > 0]):  # clusters of one size are decomposed together
-            members = np.flatnonzero(sizes == size)
-            rows = order[starts[members, None] + np.arange(size)]
+        p = len(self.bread)
+        scores, alone = np.zeros((clusters.max() + 1, p)), [self.lever[:0]]
+        for members, rows in by_size(clusters, p):
             axes, lever = np.linalg.qr(self.lever[rows])
             hat = axes.transpose(0, 2, 1) @ self.slope[rows] @ lever.transpose(0, 2, 1)
             left, singular, right = np.linalg.svd(np.eye(hat.shape[1]) - hat)
@@ -120,6 +132,13 @@ class Linearised:
         if len(self.silent):
             root = root - root @ np.linalg.pinv(self.silent) @ self.silent
         return scores, root
+
+
+def _scaled(matrix: Floats, by_row: Floats, onward: Floats) -> Floats:
+    """diag(by_row) @ matrix @ onward."""
+    return by_tiles(
+        lambda rows: (matrix[rows] * by_row[rows, None]) @ onward, len(matrix), onward.shape[1]
+    )
 
 
 def _inverse(values: Floats) -> Floats:

@@ -25,20 +25,21 @@ def tie_counts(induction: Induction, key: Key) -> tuple[Floats, Floats]:
     tied, total = np.zeros(len(batch)), np.zeros(len(batch))
     for rows in batch.tiles():
         in_use = decision.shares[:, rows] > 0
-        above_first = gaps(decision, coefficients, rows)
-        q_values = np.stack([np.zeros_like(above_first[0]), *above_first])
-        q_values = np.where(in_use[:, None, :], q_values, -np.inf)
-        second, best = np.argsort(q_values, axis=0)[-2:]
-        near = np.zeros(best.shape, dtype=bool)
-        for a, b in combinations(range(len(in_use)), 2):
+        q_values = [np.zeros((len(batch), 1)), *gaps(decision, coefficients, rows)]
+        pairs = list(combinations(range(len(in_use)), 2))
+        beaten = np.zeros((len(in_use), *q_values[1].shape), dtype=np.int8)  # by how many options
+        for a, b in pairs:
+            ahead = (q_values[b] >= q_values[a]) & in_use[b]
+            beaten[a] += ahead
+            beaten[b] += ~ahead
+        near = np.zeros(beaten.shape[1:], dtype=bool)
+        for a, b in pairs:
             contrast = decision.contrasts[b - 1, rows] - (
                 decision.contrasts[a - 1, rows] if a else 0
             )
-            gap = above_first[b - 1] - (above_first[a - 1] if a else 0)
-            top_two = (np.minimum(best, second) == a) & (np.maximum(best, second) == b) & in_use[b]
-            near |= top_two & (
-                gap**2 <= NEAR_TIE * quadratic_forms(covariance, contrast) + rounding
-            )
+            least = NEAR_TIE * quadratic_forms(covariance, contrast) + rounding
+            top_two = (beaten[a] < 2) & (beaten[b] < 2) & in_use[b]
+            near |= top_two & ((q_values[b] - q_values[a]) ** 2 <= least)
         weights = batch.row_weights(rows)
         tied += (weights * near).sum(axis=1)
         total += weights @ in_use[0]

@@ -1,10 +1,11 @@
 """Orthonormal coordinates for a design, so that no Gram matrix inherits a covariate's units."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints, Mask
+from qformula.arrays import Floats, Ints, Mask, tiles
 
 LM_TOLERANCE = 1e-7  # what R's `lm` counts as aliased
 _ROUNDING = 1e-12
@@ -22,7 +23,7 @@ class Whitening:
 
     def apply(self, design: Floats) -> Floats:
         """(..., columns) to (..., p)."""
-        return design[..., self.kept] @ self.transform
+        return (design[..., self.kept] if len(self.aliased) else design) @ self.transform
 
     def identifies(self, design: Floats) -> Mask:
         """Which rows obey the fitted rows' aliasing. Only their predictions are estimates."""
@@ -33,6 +34,14 @@ class Whitening:
         rounding = _ROUNDING * (np.abs(aliased) + np.abs(kept) @ np.abs(self.relation))
         within = np.abs(aliased - kept @ self.relation) <= reach * self.slack + rounding
         return np.asarray(within.all(axis=-1))
+
+
+def condensed(design: Callable[[slice], Floats], n: int, width: int) -> Floats:
+    """The R of a design's QR, from a tile of rows at a time. It whitens as the design would."""
+    triangle = np.zeros((0, width))
+    for rows in tiles(n, width, least=8 * width):
+        triangle = np.asarray(np.linalg.qr(np.vstack([triangle, design(rows)]), mode="r"))
+    return triangle
 
 
 def whiten(
@@ -48,13 +57,14 @@ def whiten(
     options is zero in the leading coordinates. A column is judged against its own norm, or against
     `least_norm` if it may be nothing but rounding error.
     """
-    triangle = np.asarray(np.linalg.qr(design, mode="r"))
+    triangle = condensed(design.__getitem__, *design.shape)
     norms = np.maximum(np.linalg.norm(triangle, axis=0), least_norm)
     order = np.arange(design.shape[1]) if priority is None else priority
     independent = _independent(triangle / np.where(norms > 0, norms, 1), order, tolerance)
     kept, aliased = np.flatnonzero(independent), np.flatnonzero(~independent)
     if not len(aliased):
-        return Whitening(kept, np.linalg.inv(triangle), aliased, triangle[:, :0], norms[:0])
+        inverse = np.asarray(np.linalg.inv(triangle), float)
+        return Whitening(kept, inverse, aliased, triangle[:, :0], norms[:0])
     rotation, square = np.linalg.qr(triangle[:, kept])
     transform = np.linalg.inv(square)
     relation = transform @ (rotation.T @ triangle[:, aliased])

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from qformula.arrays import Floats
+from qformula.arrays import Floats, tiles
 from qformula.engine.batch import mean_slope
-from qformula.engine.carry import CarryRule, predictors
+from qformula.engine.carry import CarryRule, carried_value
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
 from qformula.engine.resampling import stream
@@ -140,18 +140,21 @@ def bias_aware(
         decision = problem.decisions[key]
         reach = sensitivity(problem, key, fits, expected, rule.observed)
         steps = reach.to_coefficients.items()
-        scores = sum((jackknives[k][0] @ step for k, step in steps), from_nuisances[key])
+        scores = np.zeros((problem.n_units, len(terms[key])))
+        scores += from_nuisances[key]
+        for rows in tiles(*scores.shape, least=64):
+            scores[rows] += sum(jackknives[k][0][rows] @ step for k, step in steps)
         silent = np.vstack([fits[k].silent @ step for k, step in steps])
         unseen = np.vstack([silent, *(jackknives[k][1] @ step for k, step in steps)])
         covariance = scores.T @ scores + unseen.T @ unseen
-        loadings = (fits[k].loadings @ step for k, step in steps)
+        loadings = (fits[k].loadings(step) for k, step in steps)
         freedom = Freedom.of(problem.units, loadings, silent.T @ silent)
         ahead = [other for other in later if other[0] > key[0]]
         aims = directions(decision, terms[key]) if ahead else terms[key]
         sds, biases, lopsided = np.sqrt(np.abs(((aims @ covariance) * aims).sum(axis=1))), [], []
         for other in ahead:
             comparisons, scale, errors = later[other]
-            if exposure := Exposure.of(comparisons, reach.to_values[other[0]] * scale, rng):
+            if exposure := Exposure.of(comparisons, reach.to_values[other[0]], scale, rng):
                 biases.append(bias_range(exposure, aims))
                 lopsided.append(
                     Lopsidedness.of(
@@ -174,11 +177,9 @@ def bias_aware(
             )
             # With a logit link, errors in the best predictor reach the Q-value through its slope.
             scale = mean_slope(
-                decision.regression, predictors(decision, estimate, slice(None)).max(axis=0).T
+                decision.regression, carried_value(decision, estimate, None, None, slice(None)).T
             )
             errors = scores[:, -q:] @ np.linalg.pinv(comparisons.root, 1e-6, hermitian=True)
-            later[key], expected[key] = (
-                (comparisons, scale, errors),
-                comparisons.expected_basis() * scale,
-            )
+            later[key], expected[key] = (comparisons, scale, errors), comparisons.expected_basis()
+            expected[key] *= scale
     return found

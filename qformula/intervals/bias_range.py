@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from qformula.arrays import Floats, Ints, distinct_rows, sum_by
+from qformula.arrays import Floats, Ints, distinct_columns, row_lengths, sum_by
 from qformula.engine.problem import Decision
-from qformula.engine.products import outer_products, symmetric
+from qformula.engine.products import Grams
 from qformula.intervals.comparisons import TINY, Comparisons, Ties
 from qformula.intervals.uncertainty import apply
 
@@ -28,6 +28,7 @@ _PATIENTS = 8
 _STEPS = 1.2 * 0.65 ** np.arange(8)  # as shares of half the radius
 _SEARCH_ROWS = 1000
 _CELLS = 2**16
+_ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,19 @@ def directions(decision: Decision, terms: Floats) -> Floats:
     of a few patients, each the least like those before.
     """
     p, q = decision.base.shape[1], decision.n_tailoring
-    gaps, average = decision.contrasts.reshape(-1, q), decision.contrasts[0].mean(axis=0)
-    lengths = np.linalg.norm(gaps, axis=1)
-    gaps = gaps[lengths > 0] / lengths[lengths > 0, None]
-    chosen, likeness = [average], np.abs(gaps @ average) / (np.linalg.norm(average) + TINY)
-    while len(chosen) <= _PATIENTS and likeness.min() < 0.98:
-        chosen.append(gaps[likeness.argmin()])
-        likeness = np.maximum(likeness, np.abs(gaps @ chosen[-1]))
+    average, gaps = decision.contrasts[0].mean(axis=0), decision.contrasts
+    lengths = row_lengths(gaps)
+
+    def likeness(to: Floats) -> Floats:
+        """(k - 1, n) cosines; 1 where there is no gap."""
+        cosines = np.abs(gaps @ to) / (lengths * np.linalg.norm(to) + TINY)
+        return np.where(lengths > 0, cosines, 1)
+
+    chosen, closest = [average], likeness(average)
+    while len(chosen) <= _PATIENTS and closest.min() < 0.98:
+        least = np.unravel_index(closest.argmin(), closest.shape)
+        chosen.append(gaps[least] / lengths[least])
+        closest = np.maximum(closest, likeness(chosen[-1]))
     return np.vstack([terms, decision.base.mean(axis=0), np.pad(chosen, ((0, 0), (p - q, 0)))])
 
 
@@ -87,15 +94,17 @@ class Exposure:
     sampled: Floats  # (sample, p) their influence, scaled up to stand for all
 
     @classmethod
-    def of(cls, later: Comparisons, to_values: Floats, rng: np.random.Generator) -> Exposure | None:
-        """`to_values` is the earlier branch's (n, p) sensitivity to each person's best Q-value."""
-        rows, influence = _merge_alike(later.decision, to_values)
+    def of(
+        cls, later: Comparisons, to_values: Floats, scale: Floats, rng: np.random.Generator
+    ) -> Exposure | None:
+        """`to_values` is the earlier branch's (n, p) sensitivity to each person's best Q-value, and
+        `scale` (n, 1) is that value's slope in their best linear predictor."""
+        rows, influence = _merge_alike(later.decision, to_values * scale)
         if not len(rows):
             return None
-        some, scale = _sample(np.linalg.norm(influence, axis=1), rng)
-        return cls(
-            later, rows, influence, later.among(rows[some]), influence[some] * scale[:, None]
-        )
+        some, stands_for = _sample(row_lengths(influence), rng)
+        sampled = influence[some] * stands_for[:, None]
+        return cls(later, rows, influence, later.among(rows[some]), sampled)
 
 
 def bias_range(exposure: Exposure, directions: Floats) -> BiasRange:
@@ -103,24 +112,26 @@ def bias_range(exposure: Exposure, directions: Floats) -> BiasRange:
     later, rows, influence, ties = exposure.later, exposure.rows, exposure.influence, exposure.ties
     n_options = len(later.decision.shares)
     radius = np.sqrt(special.chdtri(len(later.estimate), 1 - _ELLIPSOID_LEVEL))
-    aims = np.vstack([directions, -directions]) @ exposure.sampled.T
+    aims = directions @ exposure.sampled.T
+    # Balance often cancels an influence exactly. What rounding leaves must not steer the search.
+    aims *= np.abs(aims) > _ROUNDING * np.outer(*map(row_lengths, (directions, exposure.sampled)))
+    aims = np.vstack([aims, -aims])
     chunk = max(1, _CELLS // (3 * ties.at_estimate.size))
     found = [_climb(ties, aims[i : i + chunk], radius) for i in range(0, len(aims), chunk)]
     steps = np.vstack([0 * later.estimate, *found])
     vertices = np.zeros((len(steps), influence.shape[1]))
     tile = max(16, _CELLS // (len(steps) * n_options))
     for i in range(0, len(rows), tile):
-        bias, _ = later.among(rows[i : i + tile]).optimism(steps)
-        vertices += bias @ influence[i : i + tile]
+        vertices += later.among(rows[i : i + tile]).optimism(steps).bias @ influence[i : i + tile]
     return BiasRange(vertices, n_options, steps)
 
 
 def _merge_alike(decision: Decision, to_values: Floats) -> tuple[Ints, Floats]:
     """One row for each distinct set of contrasts, with the summed influence of all who share it."""
     rows = np.flatnonzero((decision.shares[1] > 0) & to_values.any(axis=1))
-    parts = [*decision.contrasts[:, rows].transpose(0, 2, 1), decision.shares[:, rows]]
-    traits = np.vstack(parts + ([] if decision.offsets is None else [decision.offsets[1:, rows]]))
-    first, kind = distinct_rows(traits.T)
+    parts = [*decision.contrasts.transpose(0, 2, 1), decision.shares]
+    parts += [] if decision.offsets is None else [decision.offsets[1:]]
+    first, kind = distinct_columns((trait[rows] for part in parts for trait in part), len(rows))
     return rows[first], sum_by(kind, to_values[rows], len(first))
 
 
@@ -144,11 +155,11 @@ def _climb(ties: Ties, aims: Floats, radius: float) -> Floats:
     aims = np.tile(aims, (3, 1))
     best, best_steps = np.full(len(aims), -np.inf), steps.copy()
     for length in (*_STEPS * radius / 2, 0):
-        bias, slope = ties.optimism(steps)
-        total = (aims * bias).sum(axis=1)
+        optimism = ties.optimism(steps)
+        total = (aims * optimism.bias).sum(axis=1)
         better = total > best
         best[better], best_steps[better] = total[better], steps[better]
-        uphill = ((slope[1:] * aims) @ ties.slopes[1:]).sum(axis=0)
+        uphill = ((optimism.slope()[1:] * aims) @ ties.slopes[1:]).sum(axis=0)
         uphill /= np.linalg.norm(uphill, axis=1, keepdims=True) + TINY
         steps = _within(steps + length * uphill, radius)
     start = best.reshape(3, -1).argmax(axis=0)
@@ -159,12 +170,13 @@ def _tying_step(ties: Ties, weights: Floats) -> Floats:
     """(c, q): the ridge fit that brings the weighted people's gaps nearest to zero."""
     q = ties.slopes.shape[2]
     weights = weights / (weights.sum(axis=1, keepdims=True) + TINY)
-    gram, moments = 1e-3 * np.eye(q), np.zeros((len(weights), q))
+    grams, moments = Grams(), np.zeros((len(weights), q))
     for gap, slopes, spread in zip(ties.at_estimate, ties.slopes, ties.spread[0], strict=True):
         scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
         unit = slopes * scale[:, None]
-        gram = gram + symmetric(weights @ outer_products(unit), q)
+        grams.add(weights, unit)
         moments -= (weights * np.where(spread > 0, gap, 0) * scale) @ unit
+    gram = grams.total() + 1e-3 * np.eye(q)
     return np.asarray(np.linalg.solve(gram, moments[:, :, None])[:, :, 0])
 
 

@@ -15,7 +15,7 @@ from qformula.engine.batch import Batch
 from qformula.engine.carry import CarryRule
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Key, Problem
-from qformula.engine.resampling import over_resamples, stream
+from qformula.engine.resampling import block_sizes, over_resamples, stream
 from qformula.engine.scores import Linearised
 from qformula.intervals.uncertainty import (
     BranchInterval,
@@ -115,11 +115,14 @@ def resample(
     settings: Settings,
     earliest: int,
     size: int,
+    most: int = 1000,
 ) -> list[_Result]:
-    """Refit back to stage `earliest` on each block of resamples, and `read` what is needed."""
+    """Refit back to stage `earliest` on each block of at `most` so many resamples, and `read` what
+    is needed."""
     work = partial(_refit_and_read, read, refit, earliest)
     problem = point.batch.problem
-    return over_resamples(work, problem, settings.n_boot, size, settings.seed, settings.n_jobs)
+    blocks = block_sizes(problem, settings.n_boot, most)
+    return over_resamples(work, problem, blocks, size, settings.seed, settings.n_jobs)
 
 
 def _refit_and_read(

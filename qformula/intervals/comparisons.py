@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from qformula.arrays import Floats, Ints
+from qformula.arrays import Floats, Ints, Mask, first_true, row_lengths
 from qformula.engine.problem import Decision
 
 TINY = 1e-300
-_CELLS = 2**18
+_CELLS = 2**15
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,12 @@ class Comparisons:
         if decision.offsets is not None:
             values[1:] += decision.offsets[1:, rows]
         in_use = decision.shares[:, rows] > 0
-        spread = np.array([np.linalg.norm(slopes - slope, axis=2) for slope in slopes])
+        spread = np.array([row_lengths(slopes - slope) for slope in slopes])
         return Ties(np.where(in_use, values, -np.inf), slopes, spread * in_use)
 
     def expected_basis(self) -> Floats:
         """(n, p): each person's basis, averaged over which option is estimated to be best."""
-        basis, contrasts = self.decision.base.copy(), self.decision.contrasts
+        basis, contrasts = self.decision.base.copy("K"), self.decision.contrasts
         step = max(1, _CELLS // len(self.decision.shares) ** 2)
         for start in range(0, len(basis), step):
             rows = slice(start, start + step)
@@ -63,30 +63,39 @@ class Ties:
         wins = special.ndtr(leads / (self.spread + TINY)).prod(axis=1) * in_use
         return np.asarray(wins / (wins.sum(axis=0) + TINY))
 
-    def optimism(self, steps: Floats) -> tuple[Floats, Floats]:
-        """At (J, q) steps: each person's (J, t) bias, and its (k, J, t) slope in each Q-value.
+    def optimism(self, steps: Floats) -> Optimism:
+        """At (J, q) steps, how far each person's largest estimate overstates their best Q-value.
 
         One rival adds E(noise - gap)+ to the maximum, exactly. Several add about the root of the
         sum of squares: within 6% for up to eight tied options, and exact for a 2 x 2 factorial.
         """
         values = steps @ self.slopes.transpose(0, 2, 1) + self.at_estimate[:, None, :]
-        best, top = np.zeros(values.shape[1:], dtype=int), values[0]
-        for option in range(1, len(values)):
-            best, top = (
-                np.where(values[option] > top, option, best),
-                np.maximum(top, values[option]),
-            )
-        rivals = np.arange(len(values) - 1)[:, None, None]
+        top, t = values.max(axis=0), values.shape[2]
+        best = first_true((values == top).reshape(len(values), -1)).reshape(top.shape)
+        rivals = np.arange(len(values) - 1, dtype=np.int8)[:, None, None]
         after = rivals >= best  # rivals skip the best option's slot
-        spread = self.spread[best, rivals + after, np.arange(values.shape[2])]
-        z = np.minimum(top - np.where(after, values[1:], values[:-1]), 30 * spread) / (
-            spread + TINY
+        spread = self.spread.take(
+            (best.astype(int) * len(values) + (rivals + after)) * t + np.arange(t)
         )
-        upset = special.ndtr(-z)
-        added = spread * (np.exp(-z * z / 2) / np.sqrt(2 * np.pi) - z * upset)
-        bias = np.sqrt((added * added).sum(axis=0))
-        pull = upset * added / (bias + TINY)
-        slope = (np.arange(len(values))[:, None, None] == best) * -pull.sum(axis=0)
-        slope[1:] += pull * after
-        slope[:-1] += pull * ~after
-        return bias, slope
+        behind = np.where(after, values[1:], values[:-1]) - top
+        z = np.maximum(behind, -30 * spread) / (spread + TINY)
+        upset = special.ndtr(z)
+        added = spread * (np.exp(z * z * -0.5) / np.sqrt(2 * np.pi) + z * upset)
+        return Optimism(np.sqrt((added * added).sum(axis=0)), best, after, upset, added)
+
+
+@dataclass(frozen=True)
+class Optimism:
+    bias: Floats  # (J, t)
+    best: Ints  # (J, t) slots
+    after: Mask  # (k - 1, J, t) whether each rival's slot comes after the best one's
+    upset: Floats  # (k - 1, J, t) its chance of looking better
+    added: Floats  # (k - 1, J, t) the bias that it would cause alone
+
+    def slope(self) -> Floats:
+        """(k, J, t): the bias's slope in each Q-value."""
+        pull = self.upset * self.added / (self.bias + TINY)
+        slope = (np.arange(len(pull) + 1)[:, None, None] == self.best) * -pull.sum(axis=0)
+        slope[1:] += pull * self.after
+        slope[:-1] += pull * ~self.after
+        return np.asarray(slope)

@@ -8,9 +8,10 @@ import numpy as np
 
 from qformula.arrays import Floats, Mask
 from qformula.engine.batch import Batch
+from qformula.engine.counts import redraw_counts
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
-from qformula.engine.resampling import block_sizes, draw_counts
+from qformula.engine.resampling import block_sizes
 from qformula.engine.ties import tie_share
 from qformula.intervals.bootstrap import (
     Refitter,
@@ -28,6 +29,7 @@ from qformula.settings import Settings
 XI_STEP = 0.025
 XI_MOST = 0.5
 _OUTER_FOR_XI = 500
+_OUTER_BLOCK = 25  # each of these resamples is a whole bootstrap
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,8 @@ def _inner(
     """(inner, p) coefficients from resamples of the outer batch's resample `b`."""
     problem, rng = outer.problem, outer.rng
     assert rng is not None
-    pool = np.repeat(np.arange(problem.n_units), outer.counts[b])
     fits = [
-        refit(Batch(problem, draw_counts(rng, count, problem.n_units, size, pool), rng), keys[0][0])
+        refit(Batch(problem, redraw_counts(rng, count, outer.counts[b], size), rng), keys[0][0])
         for count in block_sizes(problem, n_inner)
     ]
     return {key: np.vstack([fit.solutions[key].coefficients for fit in fits]) for key in keys}
@@ -96,7 +97,7 @@ def double_bootstrap(
 ) -> dict[Key, BranchInterval]:
     problem, refit = point.batch.problem, Refitter.of(point)
     read = partial(_both_levels, refit, keys, settings.n_inner)
-    blocks = resample(read, refit, point, settings, keys[0][0], problem.n_units)
+    blocks = resample(read, refit, point, settings, keys[0][0], problem.n_units, _OUTER_BLOCK)
     found = {}
     for key in keys:
         outer, mishaps, inner = map(np.concatenate, zip(*(b[key] for b in blocks), strict=True))
@@ -119,7 +120,9 @@ def choose_xi(point: Induction, settings: Settings, terms: Mapping[Key, Floats])
     for step in range(1, round(XI_MOST / XI_STEP)):
         xi = round(step * XI_STEP, 3)
         read = partial(_covers, refit, settings, terms, estimates, xi)
-        covered = np.vstack(resample(read, refit, point, settings, min(terms)[0], units))
+        covered = np.vstack(
+            resample(read, refit, point, settings, min(terms)[0], units, _OUTER_BLOCK)
+        )
         if covered.mean(axis=0).min() >= enough:
             return xi
     return XI_MOST

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints, sum_by
-from qformula.engine.products import outer_products, packed_forms, symmetric
+from qformula.arrays import Floats, Ints, by_size
+from qformula.engine.products import outer_products, packed, packed_forms, symmetric
 from qformula.intervals.uncertainty import standardizer
 
 # More units than this share buckets, which caps the degrees of freedom where they cease to matter.
@@ -32,13 +32,13 @@ class Freedom:
         (p, p) covariance that rests on a pooled variance rather than on a few units."""
         size = len(pooled) * (len(pooled) + 1) // 2
         n_buckets = min(int(units.max()) + 1, _BUCKETS, _CELLS // size)
-        bucket = units % n_buckets
+        buckets = list(by_size((units % n_buckets).astype(np.int16), len(pooled)))
         total, parts = pooled.copy(), np.zeros((n_buckets, size))
         for loading in loadings:
             total += loading.T @ loading
-            for start in range(0, len(units), _CELLS // size):
-                rows = slice(start, start + _CELLS // size)
-                parts += sum_by(bucket[rows], outer_products(loading[rows]), n_buckets)
+            for some, rows in buckets:
+                own = loading.take(rows, axis=0)
+                parts[some] += packed(own.transpose(0, 2, 1) @ own)
         parts *= packed_forms(np.ones_like(total))
         return cls(total, np.asarray(np.linalg.qr(parts, mode="r")))
 

@@ -49,12 +49,15 @@ def sensitivity(
                 found.to_coefficients[other] = onward = imputation.recipients.T @ to_target
                 to_value = to_value + fits[other].lever @ onward
         found.to_values[s] = to_value
-        own = problem.stages[s].own_target(observed, slice(None))
-        to_target = to_value * (0 if own is None else own[:, None])
-        for b in range(len(problem.stages[s].decisions)):
-            carried = expected[s, b] - fits[s, b].slope if observed else expected[s, b]
-            found.to_coefficients[s, b] = onward = carried.T @ to_value
-            to_target += fits[s, b].lever @ onward
+        branches = [(s, b) for b in range(len(problem.stages[s].decisions))]
+        for other in branches:
+            through_fit = fits[other].slope.T @ to_value if observed else 0
+            found.to_coefficients[other] = expected[other].T @ to_value - through_fit
+        if s + 1 < len(problem.stages):
+            own = problem.stages[s].own_target(observed, slice(None))
+            to_target = to_value * (0 if own is None else own[:, None])
+            for other in branches:
+                to_target += fits[other].lever @ found.to_coefficients[other]
     return found
 
 

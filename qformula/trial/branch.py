@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints, Mask
+from qformula.arrays import Floats, Ints, Mask, first_true, tiles
 from qformula.engine.problem import Decision, Flexible, Regression
-from qformula.engine.whitening import whiten
+from qformula.engine.whitening import condensed, whiten
 from qformula.errors import DataError, listing, people
 from qformula.formula.design import learn
 from qformula.formula.evaluate import Evaluator
@@ -72,12 +72,17 @@ def build_branch(
             " the data or the options."
         )
     fitted = np.flatnonzero(usable & history_known & found.design.complete()[own])
-    observed = found.at(received[fitted], fitted)
 
     distances = distances_from_zero(design, table)
     tailoring = design.involving(stage.treatments)
+
+    def observed(tile: slice) -> Floats:
+        return found.at(received[fitted[tile]], fitted[tile])
+
+    members = rows[fitted]
+    root = np.sqrt(weights[members, None])
     whitening = whiten(
-        observed * np.sqrt(weights[rows[fitted], None]),
+        condensed(lambda tile: observed(tile) * root[tile], len(fitted), len(tailoring)),
         priority=np.argsort(np.argsort(tailoring, kind="stable")),
         tolerance=tolerance(distances),
     )
@@ -94,31 +99,36 @@ def build_branch(
         )
 
     def spread(values: np.ndarray, among: Ints = rows, fill: int = 0) -> np.ndarray:
-        everyone = np.full((whole.n, *values.shape[1:]), fill, dtype=values.dtype, order="F")
-        everyone[among] = values
+        """From (..., some people) to (..., n)."""
+        if len(among) == whole.n:
+            return values
+        everyone = np.full((*values.shape[:-1], whole.n), fill, dtype=values.dtype)
+        everyone[..., among] = values
         return everyone
 
-    members = rows[fitted]
+    basis = np.empty((len(whitening.kept), len(fitted)))
+    for tile in tiles(len(fitted), len(tailoring)):
+        basis[:, tile] = whitening.apply(observed(tile)).T
     slots, base, contrasts, shares, offsets = _by_slot(model, found, identified)
     own_offset = found.design.offset[received[fitted], fitted]
     sign, flexible = settings.sign, None
     if stage.learner is not None:
-        features = [spread(np.nan_to_num(found.at(slot, own[1]))) for slot in slots]
+        features = [spread(np.nan_to_num(found.at(slot, own[1])).T).T for slot in slots]
         flexible = Flexible(stage.learner, np.array(features), sign, settings.seed)
     regression = Regression(
         spread(np.ones(len(members), bool), members),
-        spread(whitening.apply(observed), members),
+        spread(basis, members).T,
         floor=min(sign, 0) if stage.family == "binomial" else None,
     )
     decision = Decision(
         regression=regression,
         response=spread(sign * (response[members] - own_offset), members),
-        base=spread(base),
-        contrasts=np.stack([spread(contrast).T for contrast in contrasts]).transpose(0, 2, 1),
-        shares=spread(shares.T).T,
-        offsets=spread(sign * offsets.T).T if design.offsets else None,
-        slots=spread(slots.T).T,
-        received=spread((slots == received).argmax(axis=0)),
+        base=spread(base).T,
+        contrasts=spread(contrasts).transpose(0, 2, 1),
+        shares=spread(shares),
+        offsets=None if offsets is None else spread(sign * offsets),
+        slots=spread(slots),
+        received=spread(first_true(slots == received)),
         flexible=flexible,
     )
     return Branch(
@@ -129,26 +139,35 @@ def build_branch(
         spread(history_known),
         spread(available > 0),
         spread((available > 0) & (available < found.allowed.sum(axis=0))),
-        spread(options.allowed(table, evaluator).T).T,
+        spread(options.allowed(table, evaluator)),
     )
 
 
 def _by_slot(
     model: Model, found: Choices, identified: Mask
-) -> tuple[Ints, Floats, list[Floats], Floats, Floats]:
-    """Pack each person's identified options into slots, as `Decision` describes."""
-    available = identified.sum(axis=0)
-    rows = np.arange(len(available))
-    in_use = np.arange(available.max())[:, None] < available
-    rank = np.cumsum(identified, axis=0)
-    slots = np.array([(rank > j).argmax(axis=0) for j in range(len(in_use))])
+) -> tuple[Ints, Floats, Floats, Floats, Floats | None]:
+    """Pack each person's identified options into slots, as `Decision` describes.
+
+    People run along the last axis, so that a tile of them is contiguous in every column.
+    """
+    rank, n = np.cumsum(identified, axis=0, dtype=np.int8), identified.shape[1]
+    available = rank[-1]
+    in_use = np.arange(available.max(), dtype=np.int8)[:, None] < available
+    slots = np.array([first_true(rank > j) for j in range(len(in_use))])
     slots = np.where(in_use, slots, slots[0])
-    base = model.basis(found, slots[0], rows)
-    contrasts = [model.contrast(found, slot, slots[0], rows) for slot in slots[1:]]
-    offsets = found.design.offset[slots, rows]
-    offsets[1:] -= offsets[0]
-    for values in (base, *contrasts, offsets.T):
-        values[available == 0] = 0
+    base = np.empty((len(model.whitening.kept), n))
+    contrasts = np.empty((len(slots) - 1, model.n_tailoring, n))
+    for tile in tiles(n, len(model.tailoring)):
+        rows, first = np.arange(tile.start, tile.stop), slots[0, tile]
+        base[:, tile] = model.basis(found, first, rows).T
+        for contrast, slot in zip(contrasts, slots[1:, tile], strict=True):
+            contrast[:, tile] = model.contrast(found, slot, first, rows).T
+    lacking, offsets = np.flatnonzero(available == 0), None
+    base[:, lacking], contrasts[:, :, lacking] = 0, 0
+    if model.design.offsets:
+        offsets = found.design.offset[slots, np.arange(n)]
+        offsets[1:] -= offsets[0]
+        offsets[:, lacking] = 0
     return slots, base, contrasts, in_use / np.maximum(available, 1), offsets
 
 

@@ -25,7 +25,8 @@ class Choices:
 
     def at(self, option: Ints | int, rows: Ints) -> Floats:
         """(rows, columns) under one option, or one for each row; main-effect columns first."""
-        return np.hstack([self.design.main[rows], self.design.tailoring[option, rows]])
+        main, tailoring = self.design.main.T.take(rows, axis=1), self.design.tailoring[option, rows]
+        return np.vstack([main, tailoring.T]).T
 
 
 def choices(design: Design, options: Options, table: Table) -> Choices:

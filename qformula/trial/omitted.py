@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from qformula.arrays import sum_by
+from qformula.arrays import Floats, by_tiles, sum_by
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
 from qformula.engine.scores import Linearised
-from qformula.engine.whitening import whiten
+from qformula.engine.whitening import condensed, whiten
 from qformula.errors import QFormulaError, listing
 from qformula.trial.branch import Branch
 from qformula.trial.prepare import Trial
@@ -57,18 +57,22 @@ def _score_test(
     if not rows.any():
         return (), 1.0
     fit = Linearised.of(point.solutions[key])
-    root = (np.sqrt(fit.weights) * fit.spread)[rows, None]
-    root /= np.sqrt(np.mean(root**2))
-    both = np.hstack([own.basis[rows], other.basis[rows]]) * root
-    whitening = whiten(both, tolerance=1e-5, least_norm=1)
-    position = whitening.kept - (both.shape[1] - earlier.decision.n_tailoring)
+    root = np.sqrt(fit.weights) * fit.spread * rows
+    root /= np.sqrt(root @ root / rows.sum())
+    residuals = fit.residuals * root / np.where(rows, fit.spread, 1) ** 2
+
+    def both(tile: slice) -> Floats:
+        return (np.vstack([own.basis[tile].T, other.basis[tile].T]) * root[tile]).T
+
+    width = own.basis.shape[1] + other.basis.shape[1]
+    whitening = whiten(condensed(both, problem.n, width), tolerance=1e-5, least_norm=1)
+    position = whitening.kept - (width - earlier.decision.n_tailoring)
     omitted = position >= 0
     if not omitted.any():
         return (), 1.0
-    basis = whitening.apply(both)
-    residuals = fit.residuals[rows] / fit.spread[rows] ** 2 * root[:, 0]
-    residuals -= basis[:, ~omitted] @ (residuals @ basis[:, ~omitted])
-    scores = basis[:, omitted] * residuals[:, None]
+    basis = by_tiles(lambda tile: whitening.apply(both(tile)), problem.n, len(omitted))
+    residuals -= basis @ (residuals @ basis * ~omitted)
+    scores = (basis[:, omitted] * residuals[:, None])[rows]
     if problem.clusters is not None:
         present, clusters = np.unique(problem.clusters[rows], return_inverse=True)
         scores = sum_by(clusters, scores, len(present))

@@ -68,7 +68,8 @@ def _adjusted_means(
     if len(np.unique(person)) <= basis.shape[1]:
         raise DataError("There are no more people than means and covariates. Adjust for fewer.")
     coordinates = (w * y) @ basis
-    fit = Linearised(basis * w[:, None], basis, y - basis @ coordinates, w, np.ones(len(y)), y)
+    residuals, bread = y - basis @ coordinates, np.eye(len(coordinates))
+    fit = Linearised(basis, bread, basis, residuals, w, np.ones(len(y)), y)
     to_means, slopes = np.split(whitening.transform, [len(weights)])
     # The covariates' mean is an estimate too.
     explained = centred[:, whitening.kept[len(weights) :] - len(weights)] @ slopes @ coordinates
@@ -78,7 +79,7 @@ def _adjusted_means(
     scores = np.pad(scores, ((0, problem.n_units - len(scores)), (0, 0))) @ to_means.T + from_mean
     silent, alone = fit.silent @ to_means.T, alone @ to_means.T
     covariance = scores.T @ scores + silent.T @ silent + alone.T @ alone
-    freedom = Freedom.of(units, [fit.loadings @ to_means.T], silent.T @ silent)
+    freedom = Freedom.of(units, [fit.loadings(to_means.T)], silent.T @ silent)
     plain = (
         sum_by(units, fit.lever * fit.residuals[:, None], problem.n_units) @ to_means.T + from_mean
     )
