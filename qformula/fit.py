@@ -14,9 +14,10 @@ from qformula.report.comparison import Comparison, default_names
 from qformula.report.layout import Report
 from qformula.report.shown import Summarised
 from qformula.report.summary import summary
-from qformula.results import contrasts, effects, rule, tables, tailoring
+from qformula.results import contrasts, effects, tables, tailoring
 from qformula.results.contrasts import Weights
 from qformula.results.record import Record
+from qformula.results.rule import Rule, StagedRule
 from qformula.settings import Settings
 from qformula.trial.bases import Bases, bases
 from qformula.trial.stage import place
@@ -25,7 +26,7 @@ from qformula.values.learned import learned_value
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Fit(Summarised):
+class Fit(Summarised, StagedRule):
     """A fitted regime. Stages are numbered from 1; with only one, `stage` may be left out."""
 
     _record: Record
@@ -34,6 +35,15 @@ class Fit(Summarised):
     def settings(self) -> Settings:
         """The options of the analysis. ``settings.seed`` reproduces it."""
         return self._record.settings
+
+    @property
+    def _rules(self) -> list[list[Rule]]:
+        stages = range(len(self._record.trial.branches))
+        return [[part.rule for part in self._record.stage(s + 1)] for s in stages]
+
+    @property
+    def _level(self) -> float:
+        return self.settings.level
 
     def summary(self) -> Report:
         """Who was counted, the coefficients and the rule, by stage, as text or HTML."""
@@ -46,27 +56,6 @@ class Fit(Summarised):
     def glance(self) -> pd.DataFrame:
         """A row per stage or branch: who was counted, how near it is to ties, and its resamples."""
         return tables.glance(self._record)
-
-    def predict(self, data: Any, stage: int | None = None) -> pd.DataFrame:
-        """Q-values: a column per option, on `data`'s index.
-
-        A value is NaN if the person is not eligible, their history is incomplete, the option is not
-        allowed for them, or the trial cannot identify it.
-        """
-        parts = self._record.stage(stage)
-        with located(place(parts[0].key[0])):
-            return rule.predict([part.rule for part in parts], Table(data))
-
-    def recommend(self, data: Any, stage: int | None = None) -> pd.DataFrame:
-        """Each person's best treatment, in the trial's own coding, on `data`'s index.
-
-        `advantage` is its lead over the runner-up, with `conf_low` and `conf_high`. `decisive` says
-        whether every rival is ruled out, and `not_ruled_out` lists the options that may be best.
-        All allow for having picked the best of several.
-        """
-        parts = self._record.stage(stage)
-        with located(place(parts[0].key[0])):
-            return rule.recommend([part.rule for part in parts], Table(data), self.settings.level)
 
     def contrast(
         self,

@@ -5,19 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
-from qformula.arrays import Floats
-from qformula.formula.table import Table
-from qformula.process.advantage import Adviser
+from qformula.process.advantage import Adviser, AdvisingPolicy, Noise
 from qformula.process.bellman import solve
 from qformula.process.estimator import Side
 from qformula.process.findings import Outline, outline
 from qformula.process.fingerprint import Fingerprint, fingerprint
 from qformula.process.iteration import iterate
 from qformula.process.overlap import Overlap
-from qformula.process.policies import Rule, read_policy
-from qformula.process.queries import states
+from qformula.process.policies import read_policy
 from qformula.process.reading import read_log
 from qformula.process.scores import sum_scores
 from qformula.process.sizing import fit_sized
@@ -30,7 +25,7 @@ from qformula.trial.options import Options
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class LearnedPolicy(Summarised, Rule):
+class LearnedPolicy(Summarised, AdvisingPolicy):
     """The result of `learn_policy`. It holds no rows of the log."""
 
     _adviser: Adviser
@@ -39,34 +34,6 @@ class LearnedPolicy(Summarised, Rule):
     options: Options
     columns: tuple[str, ...]
     learned_from: Fingerprint | None = None
-
-    @property
-    def converged(self) -> bool:
-        return self._adviser.greedy.converged
-
-    @property
-    def iterations(self) -> int:
-        return self._adviser.greedy.iterations
-
-    def predict(self, data: Any) -> pd.DataFrame:
-        """Q-values: a column per action, on `data`'s index.
-
-        A value is NaN if the state is incomplete, or the action is not allowed or never shown.
-        """
-        return self._adviser.predict(states(data))
-
-    def recommend(self, data: Any) -> pd.DataFrame:
-        """Each state's best action, in the log's own coding, on `data`'s index.
-
-        `advantage` is its lead over the runner-up if this policy is followed afterwards, with
-        `conf_low` and `conf_high`. `decisive` says whether every rival is ruled out, and
-        `not_ruled_out` lists the actions that may be best. The interval is wider where the log
-        never shows an action nearby.
-        """
-        return self._adviser.recommend(states(data))
-
-    def chances(self, table: Table) -> Floats:
-        return self._adviser.greedy.chances(table)
 
     def summary(self) -> Report:
         """The transitions used and lost, whether the iteration converged, and what it chooses."""
@@ -103,12 +70,12 @@ def learn_policy(
     # The iteration's fixed point solves its own greedy policy's Bellman equation.
     policy, overlap = read_policy(greedy, read), Overlap(read)
     solution = solve(batches, policy, method)
+    atlas, probes = overlap.atlas()
     adviser = Adviser(
         greedy,
-        sum_scores([solution], [batches]),
-        read.n_subjects > 1,
+        Noise.of(sum_scores([solution], [batches]), greedy, probes, read.n_subjects > 1),
         level,
-        overlap.atlas(),
+        atlas,
         overlap.later_share(policy(overlap.later)),
         read.rewards.stake,
         process.discount,

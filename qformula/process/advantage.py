@@ -2,43 +2,100 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
-from qformula.arrays import Floats, Mask, distinct_rows
-from qformula.errors import DataError
+from qformula.arrays import Floats, Ints
 from qformula.formula.table import Table
 from qformula.process.iteration import Greedy
 from qformula.process.overlap import Atlas, at_stake
-from qformula.process.scores import ScoreSums, margin
-from qformula.results.rule import RESULT_COLUMNS
+from qformula.process.policies import Rule
+from qformula.process.queries import states
+from qformula.process.scores import ScoreSums
+from qformula.results.rule import Advice, advice_frame
 
 _STATES_AT_ONCE = 512
+_FEWEST_SUBJECTS = 10 / 9  # as in `margin`, no subject's share counts for more than 0.9
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The sampling error of a policy's p coefficients, summed so that no subject's part remains.
+
+    `margin` weighs each subject by their share in a contrast. Here the shares are reduced to the
+    number of equal subjects that they amount to, in each cell of an atlas.
+    """
+
+    bread: Floats  # (p, p)
+    martingale: Floats  # (p, p) the scores' covariance if subjects are alike
+    clustered: Floats  # (p, p) that of subjects' summed scores
+    prior_variance: float
+    subjects: Floats  # (cells, options) for that option against the cell's best
+
+    @classmethod
+    def of(cls, sums: ScoreSums, greedy: Greedy, probes: Table, clustered: bool) -> Noise:
+        """`probes` holds a state for each cell."""
+        (solution,), basis = sums.solutions, greedy.basis
+        phi, best = basis(probes), greedy.chances(probes).argmax(axis=1)
+        unit, cells = np.eye(len(basis.loadings)), np.arange(probes.n)
+
+        def reach(option: Ints | list[int]) -> Floats:
+            return sums.spread([unit[option, :, None] * phi[:, None, :]]).reach
+
+        # A contrast gives each subject no net weight, so their reach is taken from its halves.
+        own, subjects = reach(best), np.ones((probes.n, len(unit)))
+        for rival in np.flatnonzero(basis.features.shown):
+            both = own + reach([rival])
+            subjects[:, rival] = both.sum(axis=0) ** 2 / ((both**2).sum(axis=0) + 1e-300)
+        subjects[cells, best] = 0
+        subjects[cells, best] = subjects.max(axis=1)
+        totals = clustered * (sums.by_cluster @ basis.loadings).sum(axis=0)
+        return cls(
+            solution.bread,
+            basis.combine(sums.meat),
+            totals.T @ totals,
+            solution.prior_variance,
+            np.fmax(subjects, _FEWEST_SUBJECTS),
+        )
+
+    def margin(self, contrasts: Floats, penalty: Floats, subjects: Floats, level: Floats) -> Floats:
+        """Half-widths for (rows, p) contrasts. The martingale interval is a floor."""
+        direction, upper = contrasts @ self.bread, (1 + level) / 2
+        within, between, prior = (
+            np.maximum(((direction @ meat) * direction).sum(axis=1), 0)
+            for meat in (self.martingale, self.clustered, self.prior_variance * penalty)
+        )
+        half = special.ndtri(upper) * np.sqrt(within + prior)
+        if not self.clustered.any():
+            return np.asarray(half)
+        error = np.sqrt(between * subjects / (subjects - 1) + prior)
+        return np.maximum(half, special.stdtrit(np.maximum(subjects - 1, 1), upper) * error)
 
 
 @dataclass(frozen=True)
 class Adviser:
-    """A greedy policy, with the score sums of its own Bellman equation."""
+    """A greedy policy, with what its intervals need. It holds nothing by row or by subject."""
 
     greedy: Greedy
-    sums: ScoreSums
-    clustered: bool
+    noise: Noise
     level: float
     atlas: Atlas
     later_unseen: float  # the share of its later decisions for which the log has no such action
     stake: float
     discount: float
 
-    def _parts(self, table: Table) -> list[Table]:
+    def _parts(self, table: Table) -> Iterator[tuple[Ints, Table]]:
         self.greedy.basis.features.design.require_known_levels(
             table, self.greedy.options.treatments
         )
-        starts = range(0, table.n, _STATES_AT_ONCE)
-        return [table.subset(np.arange(s, min(s + _STATES_AT_ONCE, table.n))) for s in starts] or [
-            table
-        ]
+        for start in range(0, max(table.n, 1), _STATES_AT_ONCE):
+            rows = np.arange(start, min(start + _STATES_AT_ONCE, table.n))
+            yield rows, table.subset(rows)
 
     def _q(self, table: Table, phi: Floats) -> Floats:
         return np.where(
@@ -47,30 +104,19 @@ class Adviser:
 
     def predict(self, table: Table) -> pd.DataFrame:
         options = self.greedy.options
-        values = np.vstack([self._q(part, self.greedy.basis(part)) for part in self._parts(table)])
+        values = np.vstack(
+            [self._q(part, self.greedy.basis(part)) for _, part in self._parts(table)]
+        )
         return pd.DataFrame(
             values, table.index, pd.Index(options.labels, name=options.treatments[0])
         )
 
     def recommend(self, table: Table) -> pd.DataFrame:
-        options = self.greedy.options
-        (name,) = options.treatments
-        if name in RESULT_COLUMNS:
-            raise DataError(f"The treatment {name!r} has a result column's name. Rename it.")
-        found = [self._advantage(part) for part in self._parts(table)]
-        best, figures, standing = (np.concatenate(column) for column in zip(*found, strict=True))
-        first, kind = distinct_rows(standing)
-        sets = np.empty(len(first), dtype=object)
-        for i, row in enumerate(first):
-            sets[i] = tuple(options.labels[a] for a in np.flatnonzero(standing[row])) or None
-        action = pd.Series(np.array([*options.labels, np.nan], dtype=object)[best]).infer_objects()
-        results = (*figures.T, figures[:, 1] > 0, sets[kind])
-        return pd.DataFrame(
-            {name: action.array, **dict(zip(RESULT_COLUMNS, results, strict=True))}, table.index
-        )
+        parts = (self._advice(rows, part) for rows, part in self._parts(table))
+        return advice_frame(self.greedy.options.treatments, parts, table)
 
-    def _advantage(self, table: Table) -> tuple[np.ndarray, Floats, Mask]:
-        """The best action; (rows, 3) its lead and interval; (rows, options) those not ruled out.
+    def _advice(self, positions: Ints, table: Table) -> Advice:
+        """The best action, and its lead over its closest rival.
 
         As in a trial, the best meets each of its k - 1 rivals at level 1 - alpha / (k - 1).
         """
@@ -80,16 +126,21 @@ class Adviser:
         best = np.where(available.any(axis=1), greedy.best(q, available), -1)
         allowed = greedy.options.allowed(table, greedy.gate).T & (best >= 0)[:, None]
         rivals, standing = available.sum(axis=1) - 1, allowed.copy()
-        figures, unit = np.full((table.n, 3), np.inf), np.eye(q.shape[1])
-        unseen, remote = self.atlas.at(table)
+        figures, cells = np.full((table.n, 3), np.inf), self.atlas.cells(table)
+        unseen, remote = self.atlas.unseen[cells], self.atlas.space.remote(table)
+        subjects, loadings = self.noise.subjects[cells], greedy.basis.loadings
+        own = np.zeros((table.n, loadings.shape[2]))
+        for action in np.unique(best[best >= 0]):
+            own[best == action] = phi[best == action] @ loadings[action]
         for rival in range(q.shape[1]):
             if not len(rows := np.flatnonzero(available[:, rival] & (best != rival))):
                 continue
-            own, other = (unit[a, :, None] * phi[rows, None, :] for a in (best[rows], [rival]))
-            # A contrast gives each subject no net weight, so their reach is taken from its halves.
-            reach = self.sums.spread([own]).reach + self.sums.spread([other]).reach
-            spread = replace(self.sums.spread([own - other]), reach=reach)
-            half = margin(spread, 1 - (1 - self.level) / rivals[rows], self.clustered)[1]
+            half = self.noise.margin(
+                own[rows] - phi[rows] @ loadings[rival],
+                greedy.basis.penalty,
+                np.minimum(subjects[rows, best[rows]], subjects[rows, rival]),
+                1 - (1 - self.level) / rivals[rows],
+            )
             first = unseen[rows, best[rows]] * 1.0 + unseen[rows, rival]
             half = half + at_stake(first, self.later_unseen, self.stake, self.discount)
             half[remote[rows]] = np.inf
@@ -99,4 +150,38 @@ class Adviser:
             standing[rows, rival] = lead <= half
         # Against an action that the log never shows, the advantage is unknown.
         figures[(rivals < 1) | (allowed & ~available).any(axis=1)] = np.nan
-        return best, figures, standing
+        return Advice(greedy.options, positions, best, figures.T, standing.T)
+
+
+class AdvisingPolicy(Rule):
+    """What a learned policy and a loaded one both do for new states."""
+
+    _adviser: Adviser
+
+    @property
+    def converged(self) -> bool:
+        return self._adviser.greedy.converged
+
+    @property
+    def iterations(self) -> int:
+        return self._adviser.greedy.iterations
+
+    def predict(self, data: Any) -> pd.DataFrame:
+        """Q-values: a column per action, on `data`'s index.
+
+        A value is NaN if the state is incomplete, or the action is not allowed or never shown.
+        """
+        return self._adviser.predict(states(data))
+
+    def recommend(self, data: Any) -> pd.DataFrame:
+        """Each state's best action, in the log's own coding, on `data`'s index.
+
+        `advantage` is its lead over the runner-up if this policy is followed afterwards, with
+        `conf_low` and `conf_high`. `decisive` says whether every rival is ruled out, and
+        `not_ruled_out` lists the actions that may be best. The interval is wider where the log
+        never shows an action nearby.
+        """
+        return self._adviser.recommend(states(data))
+
+    def chances(self, table: Table) -> Floats:
+        return self._adviser.greedy.chances(table)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -20,43 +22,61 @@ from qformula.process.log import Log
 
 PROBES = 200
 _EXPECTED = 12  # how often an action would occur among the neighbours, at its overall rate
-_CELL = 5  # the fewest states that an atlas averages into one centre
+_CELL = 5  # the fewest states, and subjects, that an atlas averages into one centre
+_CELLS = 512  # the most centres
+_SURVEYED = 4_000  # states from which an atlas learns what is unseen
 _APART = 10  # standard deviations between a factor's levels, and to a missing value
 
 
+@dataclass(frozen=True)
 class Space:
-    """States as points, in which nearness does not depend on units. It holds no rows."""
+    """States as points, in which nearness does not depend on units. It holds no rows.
 
-    def __init__(self, log: Log) -> None:
-        sample = log.sample
-        self._columns = {name: describe(sample.states[name]) for name in log.state.columns}
-        for name, column in self._columns.items():
-            if isinstance(factor := sample.states[name], Factor):
+    Each array is (columns + 1,). The last coordinate is constant, for a formula without a state.
+    """
+
+    columns: dict[str, dict[str, Any]]
+    scale: Floats
+    low: Floats
+    high: Floats
+    sieved: Mask
+
+    @classmethod
+    def of(cls, log: Log) -> Space:
+        states = log.sample.states
+        columns = {name: describe(states[name]) for name in log.state.columns}
+        for name, column in columns.items():
+            if isinstance(factor := states[name], Factor):
                 column["levels"] = list(factor.levels)
-        raw = self.raw(sample.states)
+        raw = _raw(columns, states)
         with_spread = [np.nanstd(x) if np.isfinite(x).any() else 0 for x in raw.T]
-        is_factor = np.array(["levels" in column for column in self._columns.values()] + [True])
-        self.scale = np.where(is_factor | ~np.greater(with_spread, 0), 1 / _APART, with_spread)
-        self._low, self._high = np.fmin.reduce(raw), np.fmax.reduce(raw)
-        sieved = {name for node in log.state.sieves for name in names(node)}
-        self._sieved = np.array([name in sieved for name in self._columns] + [False]) & ~is_factor
+        is_factor = np.array(["levels" in column for column in columns.values()] + [True])
+        scale = np.where(is_factor | ~np.greater(with_spread, 0), 1 / _APART, with_spread)
+        # The range is rounded outwards, since its exact ends are somebody's values.
+        step = 2 ** np.floor(np.log2(scale / 8))
+        low, high = np.floor(np.fmin.reduce(raw) / step), np.ceil(np.fmax.reduce(raw) / step)
+        in_sieves = {name for node in log.state.sieves for name in names(node)}
+        sieved = np.array([name in in_sieves for name in columns] + [False]) & ~is_factor
+        return cls(columns, scale, low * step, high * step, sieved)
 
     def raw(self, table: Table) -> Floats:
-        """(rows, columns + 1). The last is constant, for a formula without a state."""
-        columns = (conform(table[name], seen, name) for name, seen in self._columns.items())
-        values = [
-            column.codes if isinstance(column, Factor) else numbers(column) for column in columns
-        ]
-        return np.array([*values, np.zeros(table.n)], dtype=float).T
+        return _raw(self.columns, table)
 
     def points(self, table: Table) -> Floats:
-        return np.nan_to_num((self.raw(table) - self._low) / self.scale, nan=-_APART)
+        return np.nan_to_num((self.raw(table) - self.low) / self.scale, nan=-_APART)
 
     def remote(self, table: Table) -> Mask:
         """Which states are far outside a sieve's data."""
         raw = self.raw(table)
-        beyond = np.maximum(self._low - raw, raw - self._high) > (self._high - self._low) / 2
-        return np.asarray((beyond & self._sieved).any(axis=1))
+        beyond = np.maximum(self.low - raw, raw - self.high) > (self.high - self.low) / 2
+        return np.asarray((beyond & self.sieved).any(axis=1))
+
+
+def _raw(columns: dict[str, dict[str, Any]], table: Table) -> Floats:
+    """(rows, columns + 1)."""
+    found = (conform(table[name], seen, name) for name, seen in columns.items())
+    values = [column.codes if isinstance(column, Factor) else numbers(column) for column in found]
+    return np.array([*values, np.zeros(table.n)], dtype=float).T
 
 
 @dataclass(frozen=True)
@@ -64,18 +84,21 @@ class Atlas:
     """An `Overlap` by neighbourhood, for a learned policy, which must hold no rows."""
 
     space: Space
-    centres: KDTree
-    unseen: Mask  # (centres, options)
+    centres: Floats  # (cells, columns + 1)
+    unseen: Mask  # (cells, options) anywhere in the cell
 
-    def at(self, table: Table) -> tuple[Mask, Mask]:
-        """As `Overlap.at`."""
-        nearest = self.centres.query(np.clip(self.space.points(table), -1e9, 1e9))[1]
-        return self.unseen[nearest], self.space.remote(table)
+    @cached_property
+    def _nearest(self) -> KDTree:
+        return _tree(self.centres)
+
+    def cells(self, table: Table) -> Ints:
+        return np.asarray(self._nearest.query(np.clip(self.space.points(table), -1e9, 1e9))[1])
 
 
 class Overlap:
     def __init__(self, log: Log) -> None:
-        sample, self._space = log.sample, Space(log)
+        sample, self._space = log.sample, Space.of(log)
+        self._sample = sample
         points = self._space.points(sample.states)[sample.moves.row]
         self._all = _tree(points)
         self._by_action = [
@@ -117,9 +140,19 @@ class Overlap:
         """(rows, options): which actions are unseen. (rows,): which states are remote."""
         return self._unseen(self._space.points(table)), self._space.remote(table)
 
-    def atlas(self) -> Atlas:
-        centres = np.array(list(_centres(self._all.data)))
-        return Atlas(self._space, _tree(centres), self._unseen(centres))
+    def atlas(self) -> tuple[Atlas, Table]:
+        """Also each cell's outermost state, where the log says least. That is not for keeping."""
+        points, moves = self._all.data, self._sample.moves
+        # With few subjects, cells that each spanned five of them would be too coarse to show holes.
+        subjects = min(_CELL, len(np.unique(moves.subject)) // 4)
+        fewest = max(_CELL, -(-len(points) // _CELLS))
+        cells = list(_cells(points, moves.subject, np.arange(len(points)), fewest, subjects))
+        centres = np.array([points[cell].mean(axis=0) for cell in cells])
+        unseen, surveyed = self._unseen(centres), points[:: -(-len(points) // _SURVEYED)]
+        np.logical_or.at(unseen, _tree(centres).query(surveyed)[1], self._unseen(surveyed))
+        distance = np.linalg.norm(points - points.mean(axis=0), axis=1)
+        outermost = moves.row[[cell[distance[cell].argmax()] for cell in cells]]
+        return Atlas(self._space, centres, unseen), self._sample.states.take(outermost)
 
     def later_share(self, chances: Floats) -> float:
         """The share of a policy's later decisions that are unseen, from its chances at `later`."""
@@ -134,18 +167,27 @@ def at_stake(first: Floats, later: Floats | float, stake: float, discount: float
     return stake * (first + later * discount / (1 - discount))
 
 
-def _centres(points: Floats) -> Iterator[Floats]:
-    """The means of small cells, made by halving along the widest direction that allows it."""
-    if len(points) >= 2 * _CELL:
-        for j in np.argsort(-np.ptp(points, axis=0)):
-            x = points[:, j]
+def _cells(
+    points: Floats, subject: Ints, rows: Ints, fewest: int, fewest_subjects: int
+) -> Iterator[Ints]:
+    """The rows of small cells, made by halving along the widest direction that allows it.
+
+    A cell mixes subjects, or its centre would show one person's age or weight.
+    """
+    if len(rows) >= 2 * fewest:
+        for j in np.argsort(-np.ptp(points[rows], axis=0)):
+            x = points[rows, j]
             middle = np.median(x)
             for lower in (x <= middle, x < middle):
-                if _CELL <= lower.sum() <= len(x) - _CELL:
-                    yield from _centres(points[lower])
-                    yield from _centres(points[~lower])
+                halves = rows[lower], rows[~lower]
+                if all(
+                    len(half) >= fewest and len(np.unique(subject[half])) >= fewest_subjects
+                    for half in halves
+                ):
+                    for half in halves:
+                        yield from _cells(points, subject, half, fewest, fewest_subjects)
                     return
-    yield points.mean(axis=0)
+    yield rows
 
 
 def _tree(points: Floats) -> KDTree:

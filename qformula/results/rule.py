@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,15 +13,17 @@ from scipy import special
 
 from qformula.arrays import Floats, Ints, Mask, distinct_rows
 from qformula.engine.ties import RESOLUTION
-from qformula.errors import DataError, listing
+from qformula.errors import DataError, QFormulaError, listing, located
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
-from qformula.intervals.uncertainty import Uncertainty
+from qformula.intervals.uncertainty import Inference, Uncertainty
 from qformula.trial.eligibility import assign_branches
 from qformula.trial.model import Choices, Model, choices
-from qformula.trial.options import Option
+from qformula.trial.options import Option, Options
+from qformula.trial.stage import place
 
+FIGURES = ("estimate", *Inference._fields)
 RESULT_COLUMNS = ("advantage", "conf_low", "conf_high", "decisive", "not_ruled_out")
 
 
@@ -73,6 +76,20 @@ class Rule:
             best[rows[self.lead(found, option, best[rows], rows)[1] > 0]] = option
         return np.where(identified.any(axis=0), best, -1)
 
+    def coefficients(self, level: float) -> dict[str, Any]:
+        """The terms in the formula's order. An aliased term's figures are NaN, as in R."""
+        model = self.model
+        estimated = ~np.isnan(model.coefficient_map[:, 0])
+        contrasts = self.sign * model.coefficient_map[estimated]
+        estimates = contrasts @ self.coordinates
+        figures: Floats = np.full((len(FIGURES), len(estimated)), np.nan)
+        figures[:, estimated] = [estimates, *self.uncertainty.infer(contrasts, estimates, level)]
+        return {
+            "term": model.design.labels,
+            "role": np.where(model.tailoring, "tailoring", "main"),
+            **dict(zip(FIGURES, figures, strict=True)),
+        }
+
 
 @dataclass(frozen=True)
 class LearnedRule(Rule):
@@ -83,6 +100,59 @@ class LearnedRule(Rule):
     def means(self, found: Choices, option: Ints | int, rows: Ints) -> tuple[Floats, Floats]:
         values = np.ravel(self.fitted.predict(found.at(option, rows))) if len(rows) else np.zeros(0)
         return values, np.zeros((len(rows), 0))
+
+    def coefficients(self, level: float) -> dict[str, Any]:
+        return {
+            "term": np.zeros(0, str),
+            "role": np.zeros(0, str),
+            **dict.fromkeys(FIGURES, np.zeros(0)),
+        }
+
+
+class StagedRule:
+    """A rule for every stage: what a fit and a loaded rule both do for new patients."""
+
+    @property
+    def _rules(self) -> Sequence[Sequence[Rule]]:
+        """By stage and branch."""
+        raise NotImplementedError
+
+    @property
+    def _level(self) -> float:
+        raise NotImplementedError
+
+    def predict(self, data: Any, stage: int | None = None) -> pd.DataFrame:
+        """Q-values: a column per option, on `data`'s index.
+
+        A value is NaN if the person is not eligible, their history is incomplete, the option is not
+        allowed for them, or the trial cannot identify it.
+        """
+        s = stage_index(stage, len(self._rules))
+        with located(place(s)):
+            return predict(self._rules[s], Table(data))
+
+    def recommend(self, data: Any, stage: int | None = None) -> pd.DataFrame:
+        """Each person's best treatment, in the trial's own coding, on `data`'s index.
+
+        `advantage` is its lead over the runner-up, with `conf_low` and `conf_high`. `decisive` says
+        whether every rival is ruled out, and `not_ruled_out` lists the options that may be best.
+        All allow for having picked the best of several.
+        """
+        s = stage_index(stage, len(self._rules))
+        with located(place(s)):
+            return recommend(self._rules[s], Table(data), self._level)
+
+
+def stage_index(number: Any, count: int) -> int:
+    """From the user's number for one of `count` stages. A lone stage needs no number."""
+    number = 1 if number is None and count == 1 else number
+    if (
+        isinstance(number, bool)
+        or not isinstance(number, Real)
+        or number not in range(1, count + 1)
+    ):
+        raise QFormulaError(f"Say which stage: stage= takes 1 to {count}; got {number!r}.")
+    return range(1, count + 1).index(number)
 
 
 def resolution(coordinates: Floats, n: int) -> float:
@@ -122,18 +192,31 @@ def predict(rules: Sequence[Rule], table: Table) -> pd.DataFrame:
     return pd.DataFrame(values, index=table.index, columns=header)
 
 
+class Advice(NamedTuple):
+    """What a rule or a policy says for some rows of a table."""
+
+    options: Options
+    rows: Ints
+    best: Ints  # (rows,) -1 where there is none
+    figures: Floats  # (3, rows) its lead, and the interval's ends
+    standing: Mask  # (options, rows) those that cannot be ruled out
+
+
 def recommend(rules: Sequence[Rule], table: Table, level: float) -> pd.DataFrame:
-    names = dict.fromkeys(name for rule in rules for name in rule.model.options.treatments)
-    if clash := [name for name in names if name in RESULT_COLUMNS]:
-        raise DataError(f"The treatment {listing(clash)} has a result column's name. Rename it.")
+    names = [name for rule in rules for name in rule.model.options.treatments]
+    parts = (_advice(rule, rows, found, level) for rule, rows, found in by_branch(rules, table))
+    return advice_frame(names, parts, table)
+
+
+def advice_frame(names: Sequence[str], parts: Iterable[Advice], table: Table) -> pd.DataFrame:
+    """The treatment columns `names`, and `RESULT_COLUMNS`. Rows in no part get no advice."""
     treatments = {name: np.full(table.n, np.nan, dtype=object) for name in names}
+    if clash := [name for name in treatments if name in RESULT_COLUMNS]:
+        raise DataError(f"The treatment {listing(clash)} has a result column's name. Rename it.")
     figures = np.full((3, table.n), np.nan)
     not_ruled_out = np.full(table.n, None, dtype=object)
-    for rule, rows, found in by_branch(rules, table):
-        options, identified = rule.model.options, rule.model.identified(found)
-        best = rule.best(found, identified)
-        figures[:, rows], standing = _advantage(rule, found, identified, best, level)
-        known = best >= 0
+    for options, rows, best, found, standing in parts:
+        figures[:, rows], known = found, best >= 0
         for position, name in enumerate(options.treatments):
             treatments[name][rows[known]] = _column(options.values, position)[best[known]]
         first, kind = distinct_rows(standing.T)
@@ -149,19 +232,18 @@ def recommend(rules: Sequence[Rule], table: Table, level: float) -> pd.DataFrame
 
 
 def _column(options: Sequence[Option], position: int) -> np.ndarray[Any, Any]:
-    return np.array([option[position] for option in options], dtype=object)
+    return np.fromiter((option[position] for option in options), dtype=object)
 
 
-def _advantage(
-    rule: Rule, found: Choices, identified: Mask, best: Ints, level: float
-) -> tuple[Floats, Mask]:
-    """(3, rows): the best option's lead over its closest rival, and the interval's two ends. Also
-    (options, rows): which options cannot be ruled out.
+def _advice(rule: Rule, people: Ints, found: Choices, level: float) -> Advice:
+    """The best option, and its lead over its closest rival.
 
     The best is compared with each of its k - 1 rivals at level 1 - alpha / (k - 1). When all tie,
     any one option then wins decisively with chance at most alpha / (2(k - 1)), so some option does
     with chance at most alpha, however the estimates are correlated.
     """
+    identified = rule.model.identified(found)
+    best = rule.best(found, identified)
     figures = np.full((3, len(best)), np.inf)
     standing, n_rivals = found.allowed.copy(), identified.sum(axis=0) - 1
     for rival in range(len(identified)):
@@ -178,4 +260,4 @@ def _advantage(
     figures[:, (n_rivals < 1) | (found.allowed & ~identified).any(axis=0)] = np.nan
     if rule.model.stage.family == "binomial":
         np.clip(figures, -1, 1, out=figures)
-    return figures, standing
+    return Advice(rule.model.options, people, best, figures, standing)
