@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Real
 
 import numpy as np
 
@@ -13,11 +12,10 @@ from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
 from qformula.engine.scores import Linearised
 from qformula.engine.ties import tie_counts
-from qformula.errors import QFormulaError
 from qformula.formula.table import Table
 from qformula.intervals.choose import intervals
 from qformula.intervals.uncertainty import BranchInterval, EstimatesOnly
-from qformula.results.rule import LearnedRule, Rule, resolution
+from qformula.results.rule import LearnedRule, Rule, resolution, stage_index
 from qformula.settings import Settings
 from qformula.trial.branch import Branch
 from qformula.trial.families import check_probabilities
@@ -48,15 +46,8 @@ class Record:
 
     def stage(self, number: object) -> tuple[BranchRecord, ...]:
         """A stage's branches, by the user's number for it. A one-stage fit needs no number."""
-        count = len(self.trial.branches)
-        number = 1 if number is None and count == 1 else number
-        if (
-            isinstance(number, bool)
-            or not isinstance(number, Real)
-            or number not in range(1, count + 1)
-        ):
-            raise QFormulaError(f"Say which stage: stage= takes 1 to {count}; got {number!r}.")
-        return tuple(record for record in self.branches if record.key[0] + 1 == number)
+        s = stage_index(number, len(self.trial.branches))
+        return tuple(record for record in self.branches if record.key[0] == s)
 
     def select(self, number: object) -> tuple[BranchRecord, ...]:
         """One stage's branches, or every stage's."""

@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qformula.arrays import Floats
-from qformula.intervals.uncertainty import Inference
 from qformula.results.record import BranchRecord, Record
+from qformula.results.rule import FIGURES as FIGURES
 from qformula.trial.roster import total
-
-FIGURES = ("estimate", *Inference._fields)
 
 
 def stacked(
@@ -31,25 +28,7 @@ def stacked(
 
 
 def coefficients(part: BranchRecord, level: float) -> dict[str, Any]:
-    """A branch's terms in the formula's order. An aliased term's figures are NaN, as in R."""
-    model = part.rule.model
-    if model.stage.learner is not None:
-        return {
-            "term": np.zeros(0, str),
-            "role": np.zeros(0, str),
-            **dict.fromkeys(FIGURES, np.zeros(0)),
-        }
-    estimated = ~np.isnan(model.coefficient_map[:, 0])
-    contrasts = part.rule.sign * model.coefficient_map[estimated]
-    estimates = contrasts @ part.rule.coordinates
-    inference = part.rule.uncertainty.infer(contrasts, estimates, level)
-    figures: Floats = np.full((len(FIGURES), len(estimated)), np.nan)
-    figures[:, estimated] = [estimates, *inference]
-    return {
-        "term": model.design.labels,
-        "role": np.where(model.tailoring, "tailoring", "main"),
-        **dict(zip(FIGURES, figures, strict=True)),
-    }
+    return part.rule.coefficients(level)
 
 
 def tidy(record: Record, stage: object) -> pd.DataFrame:
