@@ -25,6 +25,7 @@ _WIDENING_PER_DOUBLING = 0.3
 _PULL = 0.25  # from the middle of the range towards the bias at the estimate
 
 _PATIENTS = 8
+_POOLED = 5
 _STEPS = 1.2 * 0.65 ** np.arange(8)  # as shares of half the radius
 _SEARCH_ROWS = 1000
 _CELLS = 2**16
@@ -64,7 +65,8 @@ def directions(decision: Decision, terms: Floats) -> Floats:
     """(c, p): where to push the bias. Any other contrast's range is read off these extremes.
 
     They are each coefficient, the mean Q-value, the mean treatment effect, and the treatment effect
-    of a few patients, each the least like those before.
+    of a few patients, each the least like those before. A patient is averaged with those most
+    alike, since a direction can be solved for from a saved rule.
     """
     p, q = decision.base.shape[1], decision.n_tailoring
     average, gaps = decision.contrasts[0].mean(axis=0), decision.contrasts
@@ -78,8 +80,12 @@ def directions(decision: Decision, terms: Floats) -> Floats:
     chosen, closest = [average], likeness(average)
     while len(chosen) <= _PATIENTS and closest.min() < 0.98:
         least = np.unravel_index(closest.argmin(), closest.shape)
-        chosen.append(gaps[least] / lengths[least])
-        closest = np.maximum(closest, likeness(chosen[-1]))
+        like = likeness(gaps[least])
+        nearest = np.argpartition(-like * (lengths > 0), min(_POOLED, like.size) - 1, axis=None)
+        alike = np.unravel_index(nearest[:_POOLED], like.shape)
+        pooled = (np.sign(gaps[alike] @ gaps[least]) / (lengths[alike] + TINY)) @ gaps[alike]
+        chosen.append(pooled / np.linalg.norm(pooled))
+        closest = np.maximum(closest, like)
     return np.vstack([terms, decision.base.mean(axis=0), np.pad(chosen, ((0, 0), (p - q, 0)))])
 
 
