@@ -56,7 +56,7 @@ def distinct_rows(matrix: Floats | Mask) -> tuple[Ints, Ints]:
     return distinct_columns(matrix.T, len(matrix))
 
 
-def distinct_columns(columns: Iterable[Floats | Mask], n: int) -> tuple[Ints, Ints]:
+def distinct_columns(columns: Iterable[Floats | Ints | Mask], n: int) -> tuple[Ints, Ints]:
     """`distinct_rows`, for n rows given a column at a time."""
     kind, count = np.zeros(n, dtype=int), min(n, 1)
     for column in columns:

@@ -78,13 +78,14 @@ def folded_mean(mean: Floats, sd: Floats) -> Floats:
 
 def gaps(decision: Decision, coefficients: Floats, rows: slice) -> list[Floats]:
     """Each later slot's Q-value less the first slot's: k - 1 arrays of shape (B, t)."""
-    tailoring = coefficients[:, -decision.n_tailoring :]
-    found = [tailoring @ contrast[rows].T for contrast in decision.contrasts]
+    return [_gap(decision, coefficients, slot, rows) for slot in range(1, len(decision.shares))]
+
+
+def _gap(decision: Decision, coefficients: Floats, slot: int, rows: slice) -> Floats:
+    gap = coefficients[:, -decision.n_tailoring :] @ decision.contrasts[slot - 1, rows].T
     if decision.offsets is not None:
-        found = [
-            gap + offset[rows] for gap, offset in zip(found, decision.offsets[1:], strict=True)
-        ]
-    return found
+        gap += decision.offsets[slot, rows]
+    return gap
 
 
 def _first_slot(decision: Decision, coefficients: Floats, rows: slice) -> Floats:
@@ -98,6 +99,15 @@ def predictors(decision: Decision, coefficients: Floats, rows: slice) -> Floats:
     """(k, B, t): each slot's linear predictor."""
     first = _first_slot(decision, coefficients, rows)
     return np.stack([first, *(first + gap for gap in gaps(decision, coefficients, rows))])
+
+
+def predictor(decision: Decision, coefficients: Floats, slot: Ints, rows: slice) -> Floats:
+    """(B, t): the linear predictor in each person's (B or 1, t) slot."""
+    value = _first_slot(decision, coefficients, rows)
+    for later in range(1, len(decision.shares)):
+        if (there := slot == later).any():
+            value += _gap(decision, coefficients, later, rows) * there
+    return value
 
 
 def carried_value(

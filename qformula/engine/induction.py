@@ -8,16 +8,22 @@ from functools import partial
 
 import numpy as np
 
-from qformula.arrays import Floats, Mask
+from qformula.arrays import Floats, Ints, Mask
 from qformula.engine import balancing
 from qformula.engine.batch import Batch, Equation, Solution, mean
-from qformula.engine.carry import CarryRule, carried_value, predictors
+from qformula.engine.carry import CarryRule, carried_value, predictor, predictors
 from qformula.engine.learners import Learned, fit_learner
-from qformula.engine.least_squares import sandwich, solve
+from qformula.engine.least_squares import sandwich, solve, solve_again
 from qformula.engine.logistic import fit_binomial, fit_classes, probabilities
-from qformula.engine.problem import Key
+from qformula.engine.problem import Key, Problem
 
 _LEAST_UNSEEN = 0.05
+
+
+def _backwards(problem: Problem, earliest: int) -> list[Key]:
+    """The regressions in the order of fitting. An imputation serves only the stage before it."""
+    needed = (k for k in problem.regressions if k[0] + (k in problem.decisions) > earliest)
+    return sorted(needed, key=lambda key: (-key[0], key[1]))
 
 
 @dataclass
@@ -43,14 +49,28 @@ class Induction:
             self._keep(key, fit_classes(unweighted, classes))
         if problem.retention:
             self.batch = unweighted.weighted(self._so_far().staying_weights)
-        for key in sorted(problem.regressions, key=lambda key: (-key[0], key[1])):
-            if key[0] > earliest or (key[0] == earliest and key in problem.decisions):
-                self._fit(key)
+        for key in _backwards(problem, earliest):
+            self._fit(key)
         return self
 
     def under(self, rule: CarryRule) -> Induction:
-        """The same resamples, fitted with another rule."""
-        return Induction(replace(self.batch, factors=()), rule).fit()
+        """Every stage under another rule, keeping whatever of these fits no rule affects."""
+        problem = self.batch.problem
+        other = Induction(
+            self.batch, rule, solutions={k: self.solutions[k] for k in problem.nuisances}
+        )
+        for key in _backwards(problem, 0):
+            known = self.solutions.get(key)
+            is_last = key[0] == len(problem.stages) - 1 and key in problem.decisions
+            if is_last and key in self.learned:
+                other.learned[key] = self.learned[key]
+            elif is_last and known is not None:
+                other.solutions[key] = known
+            elif known is not None and known.equation.regression.floor is None:
+                other.solutions[key] = solve_again(known, partial(other._so_far().target, key))
+            else:
+                other._fit(key)
+        return other
 
     def _so_far(self) -> Induction:
         """The fits made until now. Were the next to refer to this whole record, of which it is a
@@ -119,6 +139,14 @@ class Induction:
         values = predictors(decision, self.solutions[key].coefficients, rows)
         return mean(decision.regression, values) * (decision.shares[0, rows] > 0)
 
+    def q_value(self, key: Key, slot: Ints, rows: slice) -> Floats:
+        """(B, t) in each person's (B or 1, t) slot."""
+        if key in self.learned:
+            return np.take_along_axis(self.q_values(key, rows), slot[None], axis=0)[0]
+        decision = self.batch.problem.decisions[key]
+        value = predictor(decision, self.solutions[key].coefficients, slot, rows)
+        return mean(decision.regression, value) * (decision.shares[0, rows] > 0)
+
     def covariance(self, key: Key) -> Floats:
         """(B, q, q) for a branch's tailoring coefficients, taking its target as given."""
         if key not in self._covariances:
@@ -166,8 +194,7 @@ class Induction:
     def _chosen(self, key: Key, rows: slice) -> Floats:
         """(B, t): a branch's fitted Q-values, reduced to one by the rule."""
         if self.rule.regime is not None:
-            slot = self.rule.regime[key][None, :, rows]
-            return np.asarray(np.take_along_axis(self.q_values(key, rows), slot, axis=0)[0])
+            return self.q_value(key, self.rule.regime[key][:, rows], rows)
         if key in self.learned:
             return np.asarray(self.q_values(key, rows).max(axis=0))
         decision, shrink = self.batch.problem.decisions[key], self.rule.shrinkage
@@ -182,8 +209,7 @@ class Induction:
         decision = self.batch.problem.decisions[key]
         regression = decision.regression
         if key in self.learned:
-            slot = decision.received[None, None, rows]
-            fitted = np.take_along_axis(self.q_values(key, rows), slot, axis=0)[0]
+            fitted = self.q_value(key, decision.received[None, rows], rows)
         else:
             fitted = mean(regression, self.solutions[key].coefficients @ regression.basis[rows].T)
         return np.asarray(fitted * regression.members[rows])

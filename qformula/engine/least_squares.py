@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from qformula.arrays import Floats, Ints, sum_by
-from qformula.engine.batch import Equation, Solution
+from qformula.engine.batch import ByRow, Equation, Solution
 from qformula.engine.products import Grams
 
 # A whitened Gram matrix is near the identity, so an eigenvalue this small is a lost direction.
@@ -29,6 +29,22 @@ def solve(equation: Equation) -> Solution:
         gram, moments = _sums(equation)
         solved = np.linalg.solve(gram + _RIDGE * np.eye(p), moments[:, :, None])
     return Solution(equation, solved[:, :, 0].copy(), gram, restored, np.zeros_like(restored))
+
+
+def solve_again(solution: Solution, target: ByRow) -> Solution:
+    """The same regression for another target, which needs no new Gram matrices."""
+    equation, moments = (
+        replace(solution.equation, target=target),
+        np.zeros_like(solution.coefficients),
+    )
+    for rows in equation.batch.tiles():
+        weighted = equation.batch.row_weights(rows) * target(rows)
+        if equation.instrument is None:
+            moments += weighted @ equation.regression.basis[rows]
+        else:
+            moments += (weighted[:, None] @ equation.instrument(rows))[:, 0]
+    solved = np.linalg.solve(solution.gram + _RIDGE * np.eye(moments.shape[1]), moments[:, :, None])
+    return replace(solution, equation=equation, coefficients=np.asarray(solved[:, :, 0], float))
 
 
 def _sums(equation: Equation) -> tuple[Floats, Floats]:

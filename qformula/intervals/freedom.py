@@ -44,10 +44,11 @@ class Freedom:
 
     def __call__(self, contrasts: Floats) -> Floats:
         """For (c, p or q) contrasts: the effective number of units, less one."""
-        contrasts = np.pad(contrasts, ((0, 0), (len(self.total) - contrasts.shape[1], 0)))
+        q = contrasts.shape[1]  # the last q x q block ends the packed triangle
         contrasts = contrasts / (np.linalg.norm(contrasts, axis=1, keepdims=True) + 1e-300)
-        total = ((contrasts @ self.total) * contrasts).sum(axis=1)
-        squares = ((outer_products(contrasts) @ self.squares.T) ** 2).sum(axis=1)
+        total = ((contrasts @ self.total[-q:, -q:]) * contrasts).sum(axis=1)
+        products = outer_products(contrasts)
+        squares = ((products @ self.squares[:, -products.shape[1] :].T) ** 2).sum(axis=1)
         effective = np.divide(total**2, squares, out=np.full(len(total), 1e6), where=squares > 0)
         return np.clip(effective - 1, 1, self.most)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints, Mask
+from qformula.arrays import Floats, Ints, Mask, distinct_columns
 from qformula.engine.problem import Imputation, Problem, StageArrays
 from qformula.errors import DataError, QFormulaError, listing, located
 from qformula.formula.evaluate import Evaluator
@@ -45,6 +46,24 @@ class Trial:
             start += len(branch.allowed)
         return codes
 
+    def received(self, s: int) -> Ints:
+        """(n,) each person's option at stage `s`, within their own branch; -1 if none."""
+        return np.asarray(np.max([branch.received for branch in self.branches[s]], axis=0))
+
+    @cached_property
+    def likeness(self) -> list[list[Ints]]:
+        """For each stage, each person's cell, from the finest to the one that holds everyone.
+
+        People are most alike if they are in the same group, had the same treatments before, and,
+        where it is known, have the same treatment now.
+        """
+        found, path = [], np.zeros(self.table.n, dtype=int)
+        for s, branch in enumerate(self.assigned):
+            before, alike = self.previous(s), _cells(path, branch)
+            path = _cells(alike, self.received(s))
+            found.append([path, alike, _cells(before, branch), _cells(before), 0 * before])
+        return found
+
     def future(self, s: int) -> set[str]:
         """The columns that are not yet known when stage `s` decides, as far as the stages show."""
         branches = [(t, branch.model) for t, stage in enumerate(self.branches) for branch in stage]
@@ -55,6 +74,10 @@ class Trial:
         return (later - known) | {
             name for t, m in branches if t >= s for name in m.stage.treatments
         }
+
+
+def _cells(*codes: Ints) -> Ints:
+    return distinct_columns(codes, len(codes[0]))[1]
 
 
 @dataclass(frozen=True)

@@ -79,15 +79,14 @@ def _split(
     unit_fold = folds(rng, problem.n_units, count)
     fold, everyone = unit_fold[problem.units], np.arange(problem.n)
     base = problem.case_weights * (trial.assigned[0] >= 0)
+    earliest = 0 if learn else len(trial.branches) - 1  # the last stage serves every regime
 
     def scored(
         left_out: Sequence[Sequence[int]], which: Sequence[Regime | None]
     ) -> tuple[Floats, Floats]:
         """(regimes, B, n) terms and (B, n) weights. None stands for the learned rule."""
         counts = np.array([~np.isin(unit_fold, some) for some in left_out], dtype=np.uint8)
-        fits = Induction(Batch(problem, counts, rng), settings.rule).fit(
-            0 if learn else len(trial.branches)
-        )
+        fits = Induction(Batch(problem, counts, rng), settings.rule).fit(earliest)
         weights = np.broadcast_to(
             base * fits.staying_weights(slice(None)), (len(counts), problem.n)
         )

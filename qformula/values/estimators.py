@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints
+from qformula.arrays import Floats, Ints, first_true
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
 from qformula.errors import DataError, located, people
@@ -12,7 +12,7 @@ from qformula.trial.eligibility import NOT_ELIGIBLE
 from qformula.trial.prepare import Trial
 from qformula.trial.propensity import no_accident
 from qformula.trial.stage import place
-from qformula.values.missing import filled, likeness, stranded
+from qformula.values.missing import filled, stranded
 from qformula.values.regimes import Regime
 from qformula.values.weighting import complete_weights, inverse_chance, received_chance
 
@@ -26,7 +26,7 @@ def slots(trial: Trial, regime: Regime) -> dict[Key, Ints]:
     found = {}
     for key, decision in trial.problem.decisions.items():
         matches = decision.slots == regime.options[key]
-        found[key] = np.where(matches.any(axis=0), matches.argmax(axis=0), decision.received)[None]
+        found[key] = np.where(matches.any(axis=0), first_true(matches), decision.received)[None]
     return found
 
 
@@ -113,13 +113,13 @@ def model_terms(
     later = np.zeros(weights.shape)
     everyone = np.asarray(trial.assigned[0] >= 0)
     for s in reversed(range(len(trial.branches))) if augment else [0]:
-        stage, levels = trial.problem.stages[s], likeness(trial, s)
+        stage, levels = trial.problem.stages[s], trial.likeness[s]
         own = np.nan_to_num(trial.sign * trial.rewards[s]) + later
         known = np.zeros_like(everyone) if stage.passing is None else stage.passing.copy()
         value = own * known
         for b, branch in enumerate(trial.branches[s]):
             slot = chosen[s, b]
-            fitted = np.take_along_axis(fits.q_values((s, b), slice(None)), slot[None], axis=0)[0]
+            fitted = fits.q_value((s, b), slot, slice(None))
             value += fitted
             known |= branch.predicted
             if augment:

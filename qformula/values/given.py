@@ -36,11 +36,17 @@ _CELLS = 2**21
 _Terms = Callable[[Batch], tuple[Floats, Floats]]
 
 
+def _shared_fits(trial: Trial, estimator: str, batch: Batch) -> Induction:
+    """What no regime affects: the propensities and, if models are used, the last stage's."""
+    last = len(trial.branches) - 1
+    return Induction(batch, CarryRule()).fit(last + 1 if estimator.endswith("ipw") else last)
+
+
 def _terms(
     trial: Trial, regimes: Sequence[Regime], estimator: str, observed: bool, batch: Batch
 ) -> tuple[Floats, Floats]:
     """(regimes, B, n) terms, and the (B, n) weights with which they are averaged."""
-    fits, terms = Induction(batch, CarryRule()).fit(earliest=len(trial.branches)), []
+    fits, terms = _shared_fits(trial, estimator, batch), []
     weights = fits.batch.row_weights(slice(None)) * (trial.assigned[0] >= 0)
     for regime in regimes:
         if estimator.endswith("ipw"):
@@ -109,7 +115,7 @@ def given_values(
     notes: Sequence[str],
 ) -> Estimates:
     problem, observed = trial.problem, settings.carry == "observed"
-    point = Induction(full_sample(problem), CarryRule()).fit(earliest=len(trial.branches))
+    point = _shared_fits(trial, estimator, full_sample(problem))
     uses_models = not estimator.endswith("ipw")
     followed = []
     for regime in regimes:

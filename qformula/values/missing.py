@@ -1,8 +1,7 @@
 """Missing values in an average: people like them stand in for those who lack one.
 
-People are alike if they are in the same group at a stage, had the same treatments before, and,
-where it is known, have the same treatment now. Where no such person has a value, the likeness is
-loosened step by step. Simply leaving them out would change the mix of responders.
+Where nobody in their cell of `Trial.likeness` has a value, the likeness is loosened step by step.
+Simply leaving them out would change the mix of responders.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,30 +12,11 @@ from qformula.arrays import Floats, Ints, Mask, sum_by
 from qformula.trial.prepare import Trial
 
 
-def likeness(trial: Trial, s: int) -> list[Ints]:
-    """Each person's cell at stage `s`, from the finest to the one that holds everyone."""
-    path = np.zeros(trial.table.n, dtype=int)
-    for t in range(s):
-        path = _crossed(_crossed(path, trial.assigned[t]), _own(trial, t))
-    before, group = trial.previous(s), trial.assigned[s]
-    alike = _crossed(path, group)
-    cells = (_crossed(alike, _own(trial, s)), alike, _crossed(before, group), before, 0 * before)
-    return [np.unique(cell, return_inverse=True)[1] for cell in cells]
-
-
-def _own(trial: Trial, s: int) -> Ints:
-    return np.asarray(np.max([branch.received for branch in trial.branches[s]], axis=0))
-
-
-def _crossed(first: Ints, second: Ints) -> Ints:
-    return np.unique(first * (np.ptp(second) + 1) + second, return_inverse=True)[1]
-
-
 def stranded(trial: Trial, s: int) -> Mask:
     """People on a known course of treatment, none of whom has a reward at stage `s`."""
-    cells = likeness(trial, s)[0]
+    cells = trial.likeness[s][0]
     recorded = np.bincount(cells, ~np.isnan(trial.rewards[s]))[cells]
-    return np.asarray((_own(trial, s) >= 0) & (recorded == 0))
+    return np.asarray((trial.received(s) >= 0) & (recorded == 0))
 
 
 def _totals(values: Floats, cells: Ints) -> Floats:

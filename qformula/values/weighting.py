@@ -9,7 +9,7 @@ from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
 from qformula.trial.eligibility import NOT_ELIGIBLE
 from qformula.trial.prepare import Trial
-from qformula.values.missing import likeness, stand_in_weights, stranded
+from qformula.values.missing import stand_in_weights, stranded
 
 
 def received_chance(trial: Trial, fits: Induction, key: Key) -> Floats:
@@ -46,6 +46,6 @@ def complete_weights(
     for s, needed in enumerate(needs, first):
         known = needed & ~np.isnan(trial.rewards[s])
         among = among & ~stranded(trial, s) if by_course else among
-        weights = weights * stand_in_weights(known, among, likeness(trial, s), weights)
+        weights = weights * stand_in_weights(known, among, trial.likeness[s], weights)
         among = among & known
     return weights
