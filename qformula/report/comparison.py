@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from qformula.report.layout import Grid, Lines, Report, percent, row_of_numbers
+from qformula.report.cells import scale_of
+from qformula.report.frames import to_keep
+from qformula.report.layout import Exportable, Grid, Lines, Report, interval, number, percent
+from qformula.report.origin import fit_origin
 from qformula.report.shown import Summarised
 from qformula.report.summary import method
 from qformula.results.record import Record
@@ -14,7 +17,7 @@ from qformula.trial.stage import place
 _DISTINCTIONS = ("interval", "carry", "level", "multiplier", "pretest_level", "xi")
 
 
-class Comparison(Summarised):
+class Comparison(Summarised, Exportable):
     """Prints a row for each term and fit, with its coefficient and interval."""
 
     def __init__(self, records: Mapping[str, Record], stage: object) -> None:
@@ -26,6 +29,7 @@ class Comparison(Summarised):
         rest = [name for name in frames[0] if name not in (*keys, "method")]
         self._frame = frame[[*keys, "method", *rest]].reset_index(drop=True)
         self._report = _report(self._frame, records)
+        self._origins = {name: fit_origin(record) for name, record in records.items()}
 
     def tidy(self) -> pd.DataFrame:
         """The fits' `tidy` tables, interleaved, with a `method` column."""
@@ -66,12 +70,14 @@ def _report(frame: pd.DataFrame, records: Mapping[str, Record]) -> Report:
         if title != last_title:
             rows.append((title,))
             last_title, last_term = title, None
-        estimate, low, high = row_of_numbers([row["estimate"], row["conf_low"], row["conf_high"]])
+        estimate, low, high = row["estimate"], row["conf_low"], row["conf_high"]
+        scale = scale_of([estimate, low, high])
         term = "" if row["term"] == last_term else f"  {row['term']}"
-        rows.append((term, row["method"], estimate, "" if low == "NA" else f"({low}, {high})"))
+        rows.append((term, row["method"], number(estimate, scale), interval(low, high, scale)))
         last_term = row["term"]
-    sources = {record.trial.table.provenance for record in records.values()} - {""}
+    sources = sorted({record.trial.table.provenance for record in records.values()} - {""})
     notes = [f"{name}: {method(record.settings)}" for name, record in records.items()]
     return Report(
-        [Grid(header, rows, "<<>>"), Lines([*notes, *(f"Data: {s}" for s in sorted(sources))])]
+        [Grid(header, rows, "<<>>"), Lines([*notes, *(f"Data: {s}" for s in sources)])],
+        to_keep(frame, "; ".join(sources)),
     )

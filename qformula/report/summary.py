@@ -6,6 +6,7 @@ import numpy as np
 
 from qformula.errors import people
 from qformula.intervals.double_bootstrap import XI_MOST
+from qformula.report.frames import frame_grid, to_keep
 from qformula.report.layout import (
     Block,
     Grid,
@@ -16,10 +17,11 @@ from qformula.report.layout import (
     percent,
     row_of_numbers,
 )
+from qformula.report.origin import one_line
 from qformula.report.weights import describe_weights
 from qformula.report.words import rule_in_words
 from qformula.results.record import BranchRecord, Record
-from qformula.results.tables import coefficients
+from qformula.results.tables import coefficients, stacked, tidy
 from qformula.settings import Settings
 from qformula.trial.model import Model
 from qformula.trial.roster import Group, total
@@ -28,11 +30,12 @@ from qformula.trial.stage import place
 # With this share of a later stage near ties, intervals that ignore ties are flagged.
 _NEAR_TIES = 0.05
 
-_METHODS = {
+METHODS = {
     "qlearn": "Q-learning",
     "dwols": "Dynamic weighted least squares",
     "gest": "G-estimation",
 }
+_ROLES = {"main": "Main effects", "tailoring": "Tailoring"}
 _FATES = {
     "fitted": "in the regression",
     "predicted": "carry back their best predicted Q",
@@ -46,6 +49,7 @@ _FATES = {
 
 def summary(record: Record) -> Report:
     blocks: list[Block] = [Lines(_preamble(record))]
+    found = {part.key: coefficients(part, record.settings.level) for part in record.branches}
     for s, roster in enumerate(record.trial.rosters):
         parts, others = record.stage(s + 1), (*roster.not_eligible, *roster.unknown)
         if len(parts) > 1:
@@ -54,10 +58,43 @@ def summary(record: Record) -> Report:
             ]
             blocks += [Heading(f"{place(s)}: {len(parts)} branches"), _people(others, branches)]
         for part in parts:
-            blocks += _branch(record, part, others if len(parts) == 1 else ())
+            blocks += _branch(record, part, found[part.key], others if len(parts) == 1 else ())
     if notes := list(_notes(record)):
         blocks += [Heading("Notes"), Lines([f"- {note}" for note in notes])]
-    return Report(blocks)
+    table = stacked(record, [(part, found[part.key]) for part in record.branches])
+    return Report(blocks, to_keep(table, record.trial.table.provenance))
+
+
+def coefficient_table(record: Record) -> Report:
+    """Every stage in one table, for a manuscript, with what a reader needs in notes below."""
+    frame, notes = tidy(record, None), _preamble(record)
+    places = []
+    for part in record.branches:
+        model = part.rule.model
+        here, learner = place(part.key[0], model.branch), model.stage.learner
+        places += [here] * (len(model.design.labels) if learner is None else 0)
+        eligible = f" ({model.stage.eligible})" if model.stage.eligible else ""
+        counted = f"{total(part.groups, 'fitted'):,} of {total(part.groups):,} eligible{eligible}"
+        facts = [model.stage.formula, f"Fitted to {counted}", *_details(record, part)]
+        notes.append(f"{here}: {'. '.join([*facts, *_weights(record, part)])}.")
+        if learner is not None:
+            notes.append(f"  {_by_learner(learner)}")
+    shown = frame.assign(place=places).astype({"place": object})
+    shown["order"] = shown["place"].factorize()[0]
+    shown = shown.sort_values(["order", "role"], kind="stable")
+    sections = [
+        f"{here}: {_ROLES[role].lower()}"
+        for here, role in zip(shown["place"], shown["role"], strict=True)
+    ]
+    figures = ["std_error", "conf_low", "conf_high", "p_value"] if record.settings.interval else []
+    grid = frame_grid(shown[["term", "estimate", *figures]], record.settings.level, sections)
+    return Report(
+        [grid, Lines([*notes, *_notes(record)])], to_keep(frame, record.trial.table.provenance)
+    )
+
+
+def _by_learner(learner: object) -> str:
+    return f"Fitted by {one_line(learner)}, so there are no coefficients."
 
 
 def method(settings: Settings) -> str:
@@ -92,7 +129,7 @@ def _preamble(record: Record) -> list[str]:
     if settings.weights is not None:
         sample += f", weighted by {settings.weights}"
     return [
-        f"{_METHODS[settings.method]}: {stages}, {sample}",
+        f"{METHODS[settings.method]}: {stages}, {sample}",
         *([f"Data: {record.trial.table.provenance}"] if record.trial.table.provenance else []),
         f"Estimator: {settings.estimator}{tuning}, carry = {settings.carry or 'fitted'},"
         f" {'higher' if settings.maximize else 'lower'} rewards are better",
@@ -111,16 +148,15 @@ def _people(groups: Sequence[Group], first: Sequence[tuple[str, str, str]] = ())
     return Grid((), [(f"{row[0]:>6}", *row[1:]) if len(row) > 1 else row for row in rows], "><<")
 
 
-def _branch(record: Record, part: BranchRecord, others: Sequence[Group]) -> list[Block]:
+def _branch(
+    record: Record, part: BranchRecord, columns: dict[str, np.ndarray], others: Sequence[Group]
+) -> list[Block]:
     model, settings = part.rule.model, record.settings
-    columns = coefficients(part, settings.level)
     eligible = f"eligible ({model.stage.eligible})" if model.stage.eligible else "eligible"
     best = record.best_options(part)
     counts = enumerate(np.bincount(best[best >= 0]))
     given = [f"{count:>8,} get {model.options.describe(i)}" for i, count in counts if count]
-    fitted: Block = Lines(
-        [f"Fitted by {' '.join(repr(model.stage.learner).split())}, so there are no coefficients."]
-    )
+    fitted: Block = Lines([_by_learner(model.stage.learner)])
     rule = [f"Give the option with the {'highest' if settings.maximize else 'lowest'} prediction."]
     if model.stage.learner is None:
         fitted = _coefficient_grid(columns, settings)
@@ -150,7 +186,7 @@ def _coefficient_grid(columns: dict[str, np.ndarray], settings: Settings) -> Gri
     header = ["", "Estimate", "Std. error", percent(tail), percent(1 - tail), "p-value"]
     shown = 2 if settings.interval is None else len(header)
     rows: list[list[str]] = []
-    for role, title in (("main", "Main effects"), ("tailoring", "Tailoring")):
+    for role, title in _ROLES.items():
         terms = np.flatnonzero(columns["role"] == role)
         rows += [[title]] if len(terms) else []
         for j in terms:

@@ -15,7 +15,9 @@ from qformula.errors import QFormulaError
 from qformula.intervals.bias_aware import t_interval
 from qformula.intervals.freedom import Freedom
 from qformula.intervals.uncertainty import Uncertainty
-from qformula.report.layout import Grid, Lines, Report, p_value, percent, row_of_numbers
+from qformula.report.frames import frame_grid, to_keep
+from qformula.report.layout import Lines, Report
+from qformula.report.origin import Origin
 from qformula.results.contrasts import family_size, inference_columns
 
 
@@ -50,9 +52,10 @@ class Estimates(pd.DataFrame):
     Anything derived from it, such as a slice, is an ordinary frame.
     """
 
-    _metadata = ["_joint", "_notes"]  # noqa: RUF012
+    _metadata = ["_joint", "_notes", "_origin"]  # noqa: RUF012
     _joint: Joint | None
     _notes: Sequence[str]
+    _origin: Origin | None
 
     @classmethod
     def of(
@@ -61,41 +64,22 @@ class Estimates(pd.DataFrame):
         notes: Sequence[str],
         level: float,
         joint: Joint | None = None,
+        origin: Origin | None = None,
     ) -> Estimates:
         frame = cls(dict(columns))
-        frame._joint, frame._notes = joint, tuple(notes)
-        frame.attrs["level"] = level
+        frame._joint, frame._notes, frame._origin = joint, tuple(notes), origin
+        frame.attrs.update(level=level, provenance=origin.provenance if origin else "")
         return frame
 
     def summary(self) -> Report:
         """The table, with what it estimates, the weights' range and the effective sample size."""
-        tail = (1 - self.attrs["level"]) / 2
-        figures = {
-            "estimate": "Estimate",
-            "std_error": "Std. error",
-            "conf_low": percent(tail),
-            "conf_high": percent(1 - tail),
-        }
-        columns = list(self.columns)
-        before, after = (
-            columns[: columns.index("estimate")],
-            columns[columns.index("conf_high") + 1 :],
+        shown = pd.DataFrame(self)
+        if {"regime", "n"} <= set(shown):  # a regime's name already gives its choices
+            shown = shown.drop(columns=shown.loc[:, "regime":"n"].columns[1:-1])
+        return Report(
+            [frame_grid(shown, self.attrs["level"]), Lines(self._notes)],
+            to_keep(self, self.attrs.get("provenance")),
         )
-        before = (
-            [name for name in before if name in ("regime", "quantity", "n")]
-            if "regime" in before
-            else before
-        )
-        rows = [
-            [
-                *("" if pd.isna(row[name]) else str(row[name]) for name in before),
-                *row_of_numbers([row[name] for name in figures]),
-                *(p_value(row[name]) if name == "p_value" else str(row[name]) for name in after),
-            ]
-            for row in self.to_dict("records")
-        ]
-        align = "".join(">" if name == "n" else "<" for name in before) + ">" * (4 + len(after))
-        return Report([Grid([*before, *figures.values(), *after], rows, align), Lines(self._notes)])
 
     def differences(self, adjust: str | None = None) -> pd.DataFrame:
         """Every regime less every earlier one. ``adjust="bonferroni"`` makes them hold at once."""
@@ -107,7 +91,7 @@ class Estimates(pd.DataFrame):
             "versus": [joint.names[a] for a, _ in pairs],
             **joint.figures(contrasts, family_size(adjust, len(pairs))),
         })  # fmt: skip
-        frame.attrs["level"] = joint.level
+        frame.attrs.update(self.attrs)
         return frame
 
     def overall_test(self) -> pd.DataFrame:
@@ -115,7 +99,9 @@ class Estimates(pd.DataFrame):
         joint = self._several()
         contrasts = np.diff(np.eye(len(joint.names)), axis=0)
         found = joint.uncertainty.joint_p_value(contrasts, contrasts @ joint.values)
-        return pd.DataFrame({"df": [len(contrasts)], "p_value": [found]})
+        frame = pd.DataFrame({"df": [len(contrasts)], "p_value": [found]})
+        frame.attrs.update(self.attrs)
+        return frame
 
     def _several(self) -> Joint:
         if self._joint is None or len(self._joint.names) < 2:
@@ -129,4 +115,4 @@ class Estimates(pd.DataFrame):
         return "\n\n".join([self.to_string(), Lines(getattr(self, "_notes", ())).as_text()])
 
     def _repr_html_(self) -> str:
-        return (super()._repr_html_() or "") + Lines(getattr(self, "_notes", ())).as_html()
+        return self.summary()._repr_html_()

@@ -1,0 +1,122 @@
+"""Any frame of results, as a table to read and as numbers to keep."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.errors import QFormulaError
+from qformula.formula.values import label
+from qformula.report.cells import DIGITS, scale_of
+from qformula.report.layout import Grid, Lines, Report, interval, number, p_value, percent
+
+_FIGURES = ("estimate", "advantage", "std_error", "conf_low", "conf_high")
+_PLAIN = ["stage", "branch", "term", "role", "effect", "treatment", "option", "versus", "regime"]
+_TITLES = {
+    **{name: name.capitalize() for name in (*_PLAIN, "quantity", "contrast", "assumes", "policy")},
+    "estimate": "Estimate",
+    "advantage": "Advantage",
+    "decisive": "Decisive",
+    "not_ruled_out": "Not ruled out",
+    "std_error": "Std. error",
+    "p_value": "p-value",
+}
+
+
+def frame_report(frame: pd.DataFrame) -> Report:
+    source = frame.attrs.get("provenance")
+    notes = [Lines([f"Data: {source}"])] if source else []
+    grid = frame_grid(_flat(frame), frame.attrs.get("level"))
+    return Report([grid, *notes], to_keep(frame, source))
+
+
+def to_keep(frame: pd.DataFrame, provenance: str | None) -> pd.DataFrame:
+    """For CSV and JSON. The data's label goes in a column, so that it stays with every row."""
+    table = _flat(frame)
+    if provenance and "provenance" not in table:
+        table["provenance"] = provenance
+    return table
+
+
+def _flat(frame: pd.DataFrame) -> pd.DataFrame:
+    """A copy with text for headers and for tuples, and with any informative index as columns."""
+    table, index = pd.DataFrame(frame), frame.index
+    # A frame with a level is a table of estimates, whose row numbers mean nothing.
+    numbered = index.names == [None] and (
+        index.equals(pd.RangeIndex(len(index)))
+        or ("level" in frame.attrs and pd.api.types.is_integer_dtype(index))
+    )
+    heading = frame.columns.names
+    table = table.set_axis([_header(name, heading) for name in frame.columns], axis=1)
+    table = table.reset_index(drop=numbered, allow_duplicates=True)
+    table.columns = table.columns.map(label)
+    if table.columns.has_duplicates or not len(table.columns):
+        raise QFormulaError(
+            f"A table needs columns, each with a name of its own; got {list(table.columns)}."
+        )
+    for name in table.columns[table.dtypes == np.dtype(object)]:
+        cells = [_listed(cell) if isinstance(cell, tuple) else cell for cell in table[name]]
+        table[name] = pd.Series(cells, dtype=object)
+    return table
+
+
+def _header(name: Any, heading: Sequence[Any]) -> str:
+    """`predict` heads its columns with options, which need their treatments' names."""
+    if None in heading:
+        return _listed(name)
+    parts = name if len(heading) > 1 else [name]
+    return ", ".join(f"{key} = {_listed(part)}" for key, part in zip(heading, parts, strict=True))
+
+
+def _listed(cell: Any) -> str:
+    # In round brackets, a spreadsheet would read (1) as minus one.
+    return f"[{', '.join(map(_listed, cell))}]" if isinstance(cell, tuple) else label(cell)
+
+
+def frame_grid(frame: pd.DataFrame, level: float | None, sections: Sequence[str] = ()) -> Grid:
+    """An interval's ends share a column. `sections` gives each row's subheading."""
+    numeric = list(frame.select_dtypes("number"))
+    figures = {name: _floats(frame[name]) for name in _FIGURES if name in numeric}
+    scales = [scale_of(row) for row in zip(*figures.values(), strict=True)]
+    paired = {"conf_low", "conf_high"} <= set(figures)
+    header, columns, align = [], [], ""
+    for name, column in frame.items():
+        title = _TITLES.get(name, name)
+        if paired and name == "conf_high":
+            continue
+        if paired and name == "conf_low":
+            title = f"{percent(level)} interval" if level else "Interval"
+            cells = list(map(interval, figures[name], figures["conf_high"], scales))
+        elif name in figures:
+            cells = list(map(number, figures[name], scales))
+        elif name == "p_value" and name in numeric:
+            cells = list(map(p_value, _floats(column)))
+        else:
+            cells = _cells(column)
+        header.append(title)
+        columns.append(cells)
+        align += ">" if name in numeric and name not in _PLAIN else "<"
+    rows: list[Sequence[str]] = []
+    for i, row in enumerate(zip(*columns, strict=True)):
+        if sections and (i == 0 or sections[i] != sections[i - 1]):
+            rows.append([sections[i]])
+        rows.append([f"  {row[0]}", *row[1:]] if sections else row)
+    return Grid(header, rows, align)
+
+
+def _floats(column: pd.Series) -> list[float]:
+    return list(column.to_numpy(float, na_value=np.nan).tolist())
+
+
+def _cells(column: pd.Series) -> list[str]:
+    """Short numbers, such as doses and coded options, are shown exactly, and the rest rounded."""
+    if not pd.api.types.is_float_dtype(column):
+        gaps = column.isna()
+        return ["" if gap else label(cell) for cell, gap in zip(column, gaps, strict=True)]
+    values = _floats(column)
+    for digits in range(DIGITS + 1):
+        if all(np.isnan(value) or round(value, digits) == value for value in values):
+            return ["" if np.isnan(value) else f"{value + 0.0:.{digits}f}" for value in values]
+    scale = scale_of(values)
+    return [number(value, scale) for value in values]

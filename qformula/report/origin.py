@@ -1,0 +1,86 @@
+"""How a result was obtained, as plain data that hold no patient rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from qformula.process.spec import Process
+from qformula.results.record import Record
+from qformula.results.tables import glance
+from qformula.settings import Settings
+from qformula.trial.prepare import Trial
+from qformula.trial.stage import Stage
+
+
+@dataclass(frozen=True)
+class Origin:
+    analysis: str  # the function that was called
+    settings: Mapping[str, Any]  # those that had an effect
+    model: Sequence[Mapping[str, Any]]  # each stage or branch, or the process
+    provenance: str
+    glance: Sequence[Mapping[str, Any]] = ()  # the rows of the result's glance()
+    facts: Mapping[str, Any] = field(default_factory=dict)  # what else the methods need
+
+
+def one_line(learner: object) -> str:
+    return " ".join(repr(learner).split())
+
+
+def described(spec: Stage | Process) -> dict[str, Any]:
+    """The arguments that were given. Learners and functions are only named."""
+    given = {each.name: getattr(spec, each.name) for each in fields(spec)}
+    given["functions"] = list(spec.functions) or None
+    for name in ("learner", "propensity_learner"):
+        if given.get(name) is not None:
+            given[name] = one_line(given[name])
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def trial_origin(
+    analysis: str,
+    trial: Trial,
+    settings: Mapping[str, Any],
+    counts: Sequence[Mapping[str, Any]] = (),
+    **facts: Any,
+) -> Origin:
+    model = []
+    for s, stage in enumerate(trial.branches):
+        for branch in stage:
+            entry = {"stage": s + 1, **described(branch.model.stage)}
+            entry.setdefault("options", branch.model.options.labels)
+            model.append(entry)
+    facts.update(
+        n=trial.problem.n,
+        n_units=trial.problem.n_units,
+        uses_propensities=bool(trial.problem.propensities),
+        later_options=max(
+            (len(b.model.options.values) for stage in trial.branches[1:] for b in stage), default=0
+        ),
+    )
+    return Origin(analysis, settings, model, trial.table.provenance, counts, facts)
+
+
+def in_use(settings: Settings, *names: str) -> dict[str, Any]:
+    """These settings, and those that every analysis of a trial takes."""
+    values = asdict(settings)
+    optional = [name for name in ("weights", "cluster", "retention") if values[name] is not None]
+    return {name: values[name] for name in (*names, "level", *optional, "seed")}
+
+
+def fit_origin(record: Record) -> Origin:
+    settings = record.settings
+    applies = {
+        "estimator": True,
+        "multiplier": settings.estimator in ("soft-threshold", "empirical-bayes"),
+        "pretest_level": settings.estimator == "hard-threshold",
+        "carry": True,
+        "maximize": True,
+        "interval": True,
+        "n_boot": settings.interval not in (None, "auto"),
+        "xi": settings.interval == "m-out-of-n",
+        "n_inner": settings.interval == "double-bootstrap"
+        or (settings.interval, settings.xi) == ("m-out-of-n", "double-bootstrap"),
+    }
+    used = in_use(settings, *(name for name in applies if applies[name]))
+    used["carry"] = settings.carry or "fitted"
+    return trial_origin(settings.method, record.trial, used, glance(record).to_dict("records"))
