@@ -1,0 +1,23 @@
+"""Plots of results. Each takes ``ax=`` and returns it; matplotlib is imported on the first call."""
+
+from qformula.plot.diagnostics import bootstrap, residuals, thresholds
+from qformula.plot.estimates import coefficients, coverage, values
+from qformula.plot.overviews import overview
+from qformula.plot.people import flow
+from qformula.plot.processes import blocks, value_by_state
+from qformula.plot.tailoring import effect, rule
+
+__all__ = [
+    "blocks",
+    "bootstrap",
+    "coefficients",
+    "coverage",
+    "effect",
+    "flow",
+    "overview",
+    "residuals",
+    "rule",
+    "thresholds",
+    "value_by_state",
+    "values",
+]

@@ -1,0 +1,190 @@
+"""Checks on a model and its intervals, and what the thresholds do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.errors import QFormulaError
+from qformula.fit import Fit
+from qformula.formula.values import label
+from qformula.plot.estimates import FIGURES
+from qformula.plot.intervals import Row, forest, in_words, limits
+from qformula.plot.sheet import Sheet, line_style, points_style, require, sources
+from qformula.policy_value import Value
+from qformula.report.summary import method
+from qformula.results import residuals as regression
+from qformula.results.contrasts import one_branch
+from qformula.results.draws import draws
+from qformula.settings import Settings
+from qformula.trial.stage import place
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_POINTS = 2000
+_SUBJECTS = 30  # with more, a histogram replaces their rows
+_BARS = {"color": "0.8", "edgecolor": "0.45", "linewidth": 0.5}
+
+
+def residuals(
+    result: Fit | Value,
+    stage: int | None = None,
+    *,
+    by: str = "time",
+    points: bool = True,
+    ax: Any = None,
+) -> Axes:
+    """A stage's residuals against its fitted values, or a process's mean Bellman residuals.
+
+    Parameters
+    ----------
+    result
+        A fit, or a policy's value in a process.
+    by
+        For a process: ``"time"`` or ``"subject"``.
+    points
+        For a fit: whether to draw people, up to 2,000 of each branch, behind the bins' means.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require(result, Fit | Value, "residuals() takes a fit, or a policy's value in a process")
+    if isinstance(result, Value):
+        if stage is not None:
+            raise QFormulaError("A process has no stages. Leave stage= out, and choose by=.")
+        return _bellman(result, by, ax)
+    if by != "time":
+        raise QFormulaError("by= is for a process. Leave it out for a trial's fit.")
+    record, parts = result._record, result._record.stage(stage)
+    table, sheet = regression.residuals(record, stage), Sheet(ax)
+    ax, s = sheet.ax, parts[0].key[0]
+    notes = [
+        "Marks are the means of bins. Thick lines span two standard errors on each side, taking"
+        " people as independent; thin lines, one standard deviation."
+    ]
+    for i, part in enumerate(parts):
+        name, style = part.rule.model.branch, points_style(i)
+        own = table[table["branch"] == name] if name else table
+        if points:
+            drawn = own.sample(min(len(own), _POINTS), random_state=0)
+            faint = {**style, "ms": 2.5, "alpha": 0.25, "linestyle": "", "gid": "people"}
+            ax.plot(drawn["fitted"].to_numpy(), drawn["residual"].to_numpy(), **faint)
+            if len(drawn) < len(own):
+                notes.append(f"{len(drawn):,} of {len(own):,} people are drawn; all are binned.")
+        bins = regression.binned(own)
+        x, mean = bins["fitted"].to_numpy(), bins["mean"].to_numpy()
+        for half, width in ((bins["sd"], 0.7), (2 * bins["std_error"], 2.2)):
+            ax.vlines(x, mean - half, mean + half, color=style["color"], linewidth=width, zorder=3)
+        (marks,) = ax.plot(x, mean, linestyle="", zorder=4, gid="bins", **style | {"ms": 6})
+        sheet.keys += [(marks, name)] if name else []
+    ax.axhline(0, color="0.4", linewidth=0.8, zorder=1)
+    if s + 1 < len(record.trial.branches):
+        notes.append("The outcome is the reward plus the value carried back.")
+    if any(part.rule.model.stage.learner is not None for part in parts):
+        notes.append("A learner's residuals on its own training data understate its errors.")
+    notes += sources(record.trial.table.provenance)
+    return sheet.finish(f"{place(s)}: residuals", "Fitted value", "Residual", notes)
+
+
+def _bellman(result: Value, by: str, ax: Any) -> Any:
+    table, sheet = result.residuals(by), Sheet(ax)
+    title, axis = f"Bellman residuals by {by}", "Mean residual"
+    notes = ["All should be near zero.", *sources(result._findings().outline.provenance)]
+    if len(table) > _SUBJECTS:
+        sheet.ax.hist(table["mean_residual"], _bins(table["mean_residual"]), **_BARS)
+        sheet.ax.axvline(0, color="black", linewidth=0.8)
+        return sheet.finish(title, axis, "Subjects", notes)
+    lead = "Decisions" if by == "time" else "Subject"
+    rows = [
+        Row(f"{lead} {label(name)}", [mean, mean - 2 * error, mean + 2 * error])
+        for name, mean, error in table[["mean_residual", "std_error"]].itertuples()
+    ]
+    return forest(
+        sheet, rows, title, axis, ["Lines span two standard errors on each side.", *notes]
+    )
+
+
+def _bins(values: Any) -> Any:
+    """Edges that exist even if the values are all but equal."""
+    low, high = np.min(values), np.max(values)
+    pad = 1e-6 * max(abs(low), abs(high)) or 1
+    return np.linspace(low - pad, high + pad, min(50, int(np.sqrt(len(values)))) + 2)
+
+
+def bootstrap(
+    fit: Fit, term: str, stage: int | None = None, *, branch: str | None = None, ax: Any = None
+) -> Axes:
+    """A coefficient's bootstrap distribution, with its estimate and interval.
+
+    The default interval draws no resamples, so fit with a bootstrap, such as ``interval="hybrid"``.
+
+    Parameters
+    ----------
+    branch
+        At a stage with branches, one's ``eligible`` condition.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require(fit, Fit, "bootstrap() takes a fit")
+    require(term, str, "bootstrap() takes a term's name, such as 'A1'")
+    record, settings = fit._record, fit.settings
+    part = one_branch(record, stage, branch)
+    found = draws(record, part, term)
+    estimate, *ends = figures = fit.contrast({term: 1}, stage, branch=branch)[FIGURES].to_numpy()[0]
+    sheet = Sheet(ax)
+    sheet.ax.hist(found, _bins(found), **_BARS)
+    line = sheet.ax.axvline(estimate, color="black", gid="estimate")
+    lines = [sheet.ax.axvline(end, gid="interval", **line_style(1)) for end in ends]
+    sheet.keys += [(line, "estimate"), (lines[0], "interval")]
+    sheet.ax.set_xlim(limits(np.append(found, figures)))
+    sheet.ax.locator_params(axis="x", nbins=max(2, int(sheet.room / 55)))
+    notes = [f"{in_words(figures)}: {method(settings)}."]
+    if settings.interval in ("hybrid", "m-out-of-n", "adaptive"):
+        notes.append("This interval reflects the resamples' errors about the estimate.")
+    size, units = part.interval.resample_size, record.trial.problem.n_units
+    if size is not None and size < units:
+        notes.append(f"Each resample has {size:,} of the {units:,} units.")
+    if settings.cluster is not None and settings.interval != "double-bootstrap":
+        notes.append("The draws are stretched to allow for the number of clusters.")
+    notes += sources(record.trial.table.provenance)
+    title = f"{place(part.key[0], part.rule.model.branch)}: bootstrap distribution"
+    return sheet.finish(title, f"Coefficient of {term}", "Resamples", notes)
+
+
+def thresholds(
+    estimators: str | Sequence[str] = ("hard-max", "soft-threshold"),
+    *,
+    multiplier: float = 3,
+    pretest_level: float = 0.08,
+    ax: Any = None,
+) -> Axes:
+    """What each estimator carries back of an estimated effect.
+
+    By default this is Figure 1 of Chakraborty, Strecher and Murphy: the soft-threshold function
+    beside the hard-max.
+
+    Parameters
+    ----------
+    estimators, multiplier, pretest_level
+        As in `qlearn`.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    tuning: dict[str, Any] = {"multiplier": multiplier, "pretest_level": pretest_level}
+    names = list(pd.unique(pd.Series(estimators, dtype=object))) or [""]
+    rules = [Settings(0, estimator=name, **tuning).rule for name in names]
+    sheet, gap = Sheet(ax), max(5, 2.5 * np.sqrt(multiplier)) * np.linspace(-1, 1, 2001)
+    for i, (name, rule) in enumerate(zip(names, rules, strict=True)):
+        shrunk = gap if rule.shrinkage is None else rule.shrinkage(gap.copy(), np.ones_like(gap))
+        (line,) = sheet.ax.plot(gap, np.abs(shrunk), **line_style(i))
+        setting = {"hard-max": "", "hard-threshold": f" (level {pretest_level:g})"}
+        sheet.keys.append((line, name + setting.get(name, f" (multiplier {multiplier:g})")))
+    sheet.ax.set_xlim(gap[0], gap[-1])
+    return sheet.finish(
+        "What a stage carries back of an effect",
+        "Estimated effect, in standard errors",
+        "Carried back, in standard errors",
+    )

@@ -1,0 +1,233 @@
+"""Tables of estimates, as forest plots: coefficients, regimes' values, and the lab's coverage."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.errors import QFormulaError, require_choice
+from qformula.fit import Fit, compare
+from qformula.formula.values import label
+from qformula.plot.intervals import Row, forest
+from qformula.plot.sheet import Sheet, require, sources
+from qformula.report.comparison import Comparison
+from qformula.report.layout import Lines, Report, percent
+from qformula.report.summary import method
+from qformula.settings import require_between
+from qformula.simulate.study import Study
+from qformula.trial.stage import place
+from qformula.values.estimates import Estimates
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+FIGURES = ["estimate", "conf_low", "conf_high"]
+
+
+def coefficients(
+    *fits: Fit | Comparison | Sequence[Fit] | Mapping[str, Fit],
+    stage: int | None = None,
+    terms: str | Sequence[str] | None = None,
+    scale: str = "auto",
+    ax: Any = None,
+) -> Axes:
+    """Coefficients with their intervals, and several fits' side by side.
+
+    Parameters
+    ----------
+    fits
+        A fit, several, a list of them, ``{name: fit}``, or the result of `compare`.
+    stage
+        By default, every stage.
+    terms
+        Which to show. By default, all but the intercept.
+    scale
+        ``"common"`` puts all terms on one axis, and ``"own"`` gives each its own scale around zero.
+        ``"auto"`` does that if one term's interval reaches 25 times as far as another's.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require_choice("scale", scale, ("auto", "common", "own"))
+    given: Any = fits[0] if len(fits) == 1 else fits
+    if isinstance(given, Fit):
+        record, table = given._record, given.tidy(stage)
+        notes = [f"Intervals: {method(given.settings)}", *sources(record.trial.table.provenance)]
+        for part in record.select(stage):
+            here, spec = place(part.key[0], part.rule.model.branch), part.rule.model.stage
+            if spec.learner is not None:
+                notes.insert(0, f"{here} is fitted by a learner, which has no coefficients.")
+            elif spec.family == "binomial":
+                notes.insert(0, f"{here} is in log odds.")
+    else:
+        if not isinstance(given, Comparison):
+            named = _named(given, Fit, "coefficients() takes fits, or a comparison of them")
+            names = list(given) if isinstance(given, Mapping) else None
+            given = compare(*named.values(), stage=stage, names=names)
+        table, notes = given.tidy(), _lines(given.summary())
+    if table.empty:
+        raise QFormulaError("A learner has no coefficients. Use plot.effect() or plot.rule().")
+    table = _selected(table, stage, terms)
+    if terms is None:
+        table = table[table["term"] != "Intercept"]
+    rows = [
+        Row(row["term"], _figures(row), _place(row), row.get("method", ""), row["term"], "aliased")
+        for row in table.to_dict("records")
+    ]
+    return forest(Sheet(ax), rows, "Coefficients", "Estimate", notes, scale=scale)
+
+
+def values(estimates: pd.DataFrame, *, ax: Any = None) -> Axes:
+    """Regimes' values, or the effects and gains that compare them, with their intervals.
+
+    Parameters
+    ----------
+    estimates
+        The result of `Fit.value`, `regime_value`, `embedded_regimes` or `main_effects`; some of its
+        rows; or its ``differences()``.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    usage = (
+        "values() takes rows of fit.value(), regime_value(), embedded_regimes() or main_effects()"
+    )
+    require(estimates, pd.DataFrame, usage)
+    columns = set(estimates)
+    if estimates.empty or not columns >= set(FIGURES) or not columns & {"regime", "treatment"}:
+        raise QFormulaError(f"{usage}.")
+    records, reference = estimates.to_dict("records"), 0
+    if "regime" not in columns:
+        title, axis = "Main effects", "Difference in mean total reward"
+        less = "{treatment}: {option} less {versus}"
+        rows = [
+            Row(less.format_map({k: label(v) for k, v in row.items()}), _figures(row), _place(row))
+            for row in records
+        ]
+    elif "quantity" in columns:
+        title, axis = "The learned rule", "Mean total reward, or gain in it"
+        headings = {"value": "Value", "gain over": "Gain over giving everyone"}
+        rows = [
+            Row(row["regime"], _figures(row), headings[row["quantity"]], unit=row["quantity"])
+            for row in records
+        ]
+    elif "versus" in columns:
+        title, axis = "Differences between regimes", "Difference in mean total reward"
+        records.sort(key=lambda row: list(estimates["versus"]).index(row["versus"]))
+        rows = [Row(row["regime"], _figures(row), f"Less {row['versus']}") for row in records]
+    else:
+        title, axis, reference = "Regimes' values", "Mean total reward", None
+        verdict = {True: "may be best", False: "ruled out as best", None: ""}
+        rows = [
+            Row(row["regime"], _figures(row), series=verdict[row.get("may_be_best")])
+            for row in records
+        ]
+    level = estimates.attrs.get("level")
+    notes = sources(estimates.attrs.get("provenance", ""))
+    if isinstance(estimates, Estimates):
+        notes = [line for line in estimates._notes if line.startswith("Data: ")]
+    notes = [*([f"Lines are {percent(level)} intervals."] if level else []), *notes]
+    return forest(Sheet(ax), rows, title, axis, notes, reference)
+
+
+def coverage(
+    *studies: Any,
+    stage: int | None = None,
+    terms: str | Sequence[str] | None = None,
+    level: float | None = None,
+    ax: Any = None,
+) -> Axes:
+    """How often intervals covered the truth in the lab, with two Monte Carlo standard errors.
+
+    Parameters
+    ----------
+    studies
+        A result of `simulate.study` or `simulate.process_study`, several of one kind, a list of
+        them, or ``{name: study}``.
+    stage, terms
+        Which of a trial's coefficients to show. By default, all.
+    level
+        The nominal level, for a study whose table does not record it.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    usage = "coverage() takes results of simulate.study(), or of simulate.process_study()"
+    named = _named(studies[0] if len(studies) == 1 else studies, Study | pd.DataFrame, usage)
+    tables, notes, levels = [], [], {level} - {None}
+    for name, study in named.items():
+        table = study.tidy() if isinstance(study, Study) else study
+        if not {"coverage", "coverage_mcse"} <= set(table) or not {"term", "target"} & set(table):
+            raise QFormulaError(f"{usage}.")
+        source = f"simulated ({study.scenario.name})" if isinstance(study, Study) else "simulated"
+        notes += sources(table.attrs.get("provenance", source))
+        levels |= {table.attrs.get("level")} - {None}
+        series = pd.Series(name if len(named) > 1 else "", table.index, dtype=object)
+        if "n" in table:
+            series += (", " if len(named) > 1 else "") + table["n"].map("n = {:,}".format)
+        table = table.rename(columns={"target": "term"}).assign(series=series)
+        tables.append(table if "stage" in table else table.assign(stage=0))
+    if len(levels) != 1:
+        raise QFormulaError(
+            "The nominal levels differ. Plot the studies of one level at a time."
+            if levels
+            else "This study does not record its nominal level. Give it, as in level=0.95."
+        )
+    nominal: Any = levels.pop()
+    require_between("level", nominal, 0, 1, example=0.95)
+    table = _selected(pd.concat(tables, ignore_index=True), stage, terms)
+    if table["coverage"].isna().all():
+        raise QFormulaError("The study has no intervals. Run it again without interval=None.")
+    rows = []
+    for row in table.to_dict("records"):
+        shares = np.clip(row["coverage"] + np.array([0, -2, 2]) * row["coverage_mcse"], 0, 1)
+        rows.append(Row(row["term"], 100 * shares, _place(row), row["series"]))
+    # Each term's rows go together, in the order in which stages and terms first appear.
+    order = list(dict.fromkeys(key for r in rows for key in (r.heading, (r.heading, r.label))))
+    rows.sort(key=lambda row: (order.index(row.heading), order.index((row.heading, row.label))))
+    lines = "Lines span two Monte Carlo standard errors on each side."
+    title = f"Coverage, against the nominal {percent(nominal)}"
+    notes = [lines, *dict.fromkeys(notes)]
+    return forest(Sheet(ax), rows, title, "Coverage (%)", notes, 100 * nominal)
+
+
+def _named(given: Any, kind: Any, usage: str) -> dict[str, Any]:
+    """One result or several, by name."""
+    if not isinstance(given, Mapping):
+        listed = given if isinstance(given, list | tuple) else [given]
+        given = {
+            f"{i + 1}: {each.scenario.name}" if isinstance(each, Study) else f"study {i + 1}": each
+            for i, each in enumerate(listed)
+        }
+    for each in given.values() or [None]:
+        require(each, kind, usage)
+    return {str(name): each for name, each in given.items()}
+
+
+def _selected(table: pd.DataFrame, stage: object, terms: Any) -> pd.DataFrame:
+    if stage is not None:
+        stages = table["stage"].unique().tolist()
+        if not np.isscalar(stage) or stage not in stages:
+            raise QFormulaError(f"There is no stage {stage!r} here. Leave stage= out to see all.")
+        table = table[table["stage"] == stage]
+    if terms is None:
+        return table
+    wanted = [terms] if np.ndim(terms) == 0 else list(terms)
+    for term in wanted or [""]:
+        require_choice("term", term, table["term"])
+    return table[table["term"].isin(wanted)]
+
+
+def _figures(row: Mapping[str, Any]) -> list[float]:
+    return [row[name] for name in FIGURES]
+
+
+def _place(row: Mapping[str, Any]) -> str:
+    branch = row.get("branch")
+    if not row["stage"]:
+        return ""
+    return place(row["stage"] - 1, branch if isinstance(branch, str) else None)
+
+
+def _lines(report: Report) -> list[str]:
+    return [line for block in report.blocks if isinstance(block, Lines) for line in block.lines]

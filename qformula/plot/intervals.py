@@ -1,0 +1,170 @@
+"""The two ways to draw estimates with intervals: a row for each, or a curve in a band."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from qformula.arrays import Floats
+from qformula.plot.sheet import (
+    FONT,
+    LINE,
+    LITERAL,
+    SMALL,
+    Sheet,
+    height_of,
+    line_style,
+    measure,
+    points_style,
+    wrap,
+)
+
+_ROW = 13.0  # points
+_UNLIKE = 25  # with one row this many times as long as another, the shorter is a dot
+_WIDE = 380  # points: narrower plots leave out the column of numbers
+_RULE = {"color": "0.4", "linewidth": 0.8, "zorder": 1, "gid": "reference"}
+
+
+@dataclass(frozen=True)
+class Row:
+    label: str
+    figures: Sequence[float]  # the estimate, and its interval's ends
+    heading: str = ""
+    series: str = ""
+    unit: object = None  # rows with the same unit always share a scale
+    absent: str = "not estimated"
+
+
+def limits(values: Floats) -> tuple[float, float]:
+    """A padded range that holds every finite value."""
+    finite = values[np.isfinite(values)]
+    low, high = (finite.min(), finite.max()) if len(finite) else (0, 0)
+    pad = 0.07 * (high - low) or 0.1 * abs(high) or 1
+    return float(low - pad), float(high + pad)
+
+
+def in_words(figures: Sequence[float]) -> str:
+    """``0.21 (0.02, 0.40)``, to three digits of the interval's width."""
+    estimate, low, high = figures
+    size = high - low if 0 < high - low < np.inf else abs(estimate) or 1
+    largest = max(size, abs(estimate))
+    decimals = int(np.clip(2 - np.floor(np.log10(max(size, largest * 1e-5))), 0, None))
+    spec = f"z,.{decimals}f" if decimals <= 6 and largest < 1e7 else "z.2e"
+    return f"{estimate:{spec}}" + ("" if np.isnan(low) else f" ({low:{spec}}, {high:{spec}})")
+
+
+def forest(
+    sheet: Sheet,
+    rows: Sequence[Row],
+    title: str,
+    axis: str,
+    notes: Sequence[str],
+    reference: float | None = 0,
+    scale: str = "auto",
+) -> Any:
+    """Draw rows from the top down. Neighbours with one label and different series share it."""
+    ax, figures = sheet.ax, np.array([row.figures for row in rows], dtype=float)
+    divisors = _divisors(rows, figures, scale) if reference == 0 else None
+    drawn = figures if divisors is None else figures / divisors[:, None]
+    words = [row.absent if np.isnan(row.figures[0]) else in_words(row.figures) for row in rows]
+    numbered = divisors is not None or sheet.width >= _WIDE
+    size = FONT
+    y, ticks, headings, height = _arrange(sheet, rows, words if numbered else [], size)
+    while not sheet.own and height > (spare := 0.9 * sheet.height - 100) and size > 3:
+        size = max(3, size * max(min(spare / height, 0.95), 0.7))
+        y, ticks, headings, height = _arrange(sheet, rows, words if numbered else [], size)
+
+    left, right = limits(np.append(drawn, np.nan if reference is None else reference))
+    for i, name in enumerate(dict.fromkeys(row.series for row in rows)):
+        own, style = np.array([row.series == name for row in rows]), points_style(i)
+        ends, colour = np.clip(drawn[own, 1:], left, right), style["color"]
+        ax.hlines(y[own], *ends.T, color=colour, linewidth=1.2, gid="intervals")
+        (dots,) = ax.plot(drawn[own, 0], y[own], linestyle="", gid="estimates", **style)
+        sheet.keys += [(dots, name)] if name else []
+        for end, edge, caret in ((1, left, 4), (2, right, 5)):
+            if len(far := y[own & np.isinf(drawn[:, end])]):
+                head = {"marker": caret, "clip_on": False, "gid": "unbounded"}
+                ax.plot([edge] * len(far), far, linestyle="", color=colour, **head)
+    if np.isinf(figures).any():
+        notes = ["An arrow marks an interval that has no end.", *notes]
+    across = {"xycoords": ax.get_yaxis_transform(), "textcoords": "offset points", **LITERAL}
+    small = size * SMALL / FONT
+    for text, at, estimate in zip(words, y, figures[:, 0], strict=True):
+        if numbered or np.isnan(estimate):
+            ax.annotate(text, (int(numbered), at), (6, 0), va="center", size=small, **across)
+    for text, top, bottom in headings:
+        ax.axhspan(top, bottom, color="0.92", linewidth=0, zorder=2)
+        ax.annotate(text, (0, (top + bottom) / 2), (4, 0), va="center", size=size, **across)
+    if reference is not None:
+        ax.axvline(reference, **_RULE)
+    ax.set(xlim=(left, right), ylim=(height + 3, -3))
+    ax.set_yticks(list(ticks), list(ticks.values()), size=size, **LITERAL)
+    ax.tick_params(axis="y", length=0)
+    ax.spines["left"].set_visible(False)
+    ax.locator_params(axis="x", nbins=max(2, int(sheet.room / 55)))
+    if divisors is not None:
+        ax.set_xticks([0], ["0"])
+        notes = ["The scales differ: compare with zero, and read sizes on the right.", *notes]
+    sheet.room = sheet.width - 20 - max(measure(text, size) for text in ticks.values())
+    return sheet.finish(title, axis, notes=notes, height=height + 6)
+
+
+def _divisors(rows: Sequence[Row], figures: Floats, scale: str) -> Floats | None:
+    """(rows,) how far each row's unit reaches from zero; None if all share the axis."""
+    reach: dict[object, float] = {}
+    for row, far in zip(rows, np.abs(np.where(np.isfinite(figures), figures, 0)), strict=True):
+        reach[row.unit] = max(reach.get(row.unit, 0), far.max())
+    # Without intervals, a short row is a small estimate, and no sign of another scale.
+    sizes = [reach[row.unit] for row in rows if row.figures[2] > row.figures[1]] or [0]
+    if scale == "common" or (scale == "auto" and max(sizes) <= _UNLIKE * min(sizes)):
+        return None
+    return np.array([reach[row.unit] or 1 for row in rows])
+
+
+def _arrange(
+    sheet: Sheet, rows: Sequence[Row], words: Sequence[str], size: float
+) -> tuple[Floats, dict[float, str], list[tuple[str, float, float]], float]:
+    """Points from the top: of each row, label and heading, and of the end. Sets `sheet.room`."""
+    step = _ROW * size / FONT
+    labels = {row.label: wrap(row.label, 0.34 * sheet.width, size, 4) for row in rows}
+    beside = max((measure(text, size * SMALL / FONT) for text in words), default=0)
+    sheet.room = sheet.width - 25 - beside - max(measure(text, size) for text in labels.values())
+    y: list[float] = []
+    ticks, headings, top = {}, [], 0.0
+    for heading, section in groupby(rows, lambda row: row.heading):
+        if heading:
+            text = wrap(heading, sheet.room - 8, size, 4)
+            headings.append((text, top, top + height_of(text, size) + size / 2))
+            top = headings[-1][2] + 1
+        for label, alike in groupby(section, lambda row: row.label):
+            count = len(list(alike))
+            tall = max(count * step * 0.85, height_of(labels[label], size)) + step - size * LINE + 3
+            y += list(top + tall / 2 + (np.arange(count) - (count - 1) / 2) * step * 0.85)
+            ticks[top + tall / 2] = labels[label]
+            top += tall
+    return np.array(y), ticks, headings, top
+
+
+def curves(
+    sheet: Sheet, x: Floats, figures: Floats, names: Sequence[str], zero: bool, foot: float = 0
+) -> list[str]:
+    """Draw (curves, 3, points) estimates and ends, above a `foot` of the height that is left
+    empty. Returns any notes."""
+    ax, (low, high) = sheet.ax, limits(np.append(figures, 0 if zero else np.nan))
+    for i, (name, (estimate, *ends)) in enumerate(zip(names, figures, strict=True)):
+        style, shade = line_style(i), 0.25 / np.sqrt(len(names))
+        band = np.clip(ends, low, high)
+        ax.fill_between(x, *band, color=style["color"], alpha=shade, linewidth=0, gid="band")
+        if len(names) > 1:
+            style |= {**points_style(i), "markevery": (3 * i % 20, max(1, len(x) // 8))}
+        (line,) = ax.plot(x, estimate, gid="estimates", **style)
+        sheet.keys += [(line, name)] if name else []
+    if zero:
+        ax.axhline(0, **_RULE)
+    ax.set(xlim=(x[0], x[-1]), ylim=(low - foot / (1 - foot) * (high - low), high))
+    ax.locator_params(axis="x", nbins=max(2, int(sheet.room / 55)))
+    return ["Where a band reaches the edge, it has no end."] if np.isinf(figures).any() else []

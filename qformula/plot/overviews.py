@@ -1,0 +1,139 @@
+"""The plots that suit a result, for a report. They show bins and summaries, and no individuals."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from qformula.errors import QFormulaError
+from qformula.fit import Fit
+from qformula.plot.diagnostics import bootstrap, residuals
+from qformula.plot.estimates import coefficients, values
+from qformula.plot.people import flow
+from qformula.plot.processes import blocks, logged_states, value_by_state
+from qformula.plot.sheet import WITHOUT_PYPLOT, library, require
+from qformula.plot.tailoring import effect, rule
+from qformula.policy_learning import LearnedPolicy
+from qformula.policy_value import Value
+from qformula.report.comparison import Comparison
+from qformula.results.draws import was_resampled
+from qformula.results.profiles import patients
+from qformula.results.record import BranchRecord
+from qformula.results.tailoring import tailoring_variables
+from qformula.sequential import SequentialValue
+from qformula.trial.stage import place
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FIGURES = 16
+_ROWS = 40  # in a forest plot
+_Plan = tuple[str, Callable[..., Any]]
+
+
+def overview(result: Any) -> list[tuple[str, Figure]]:
+    """Up to 16 figures that suit a result, each with a caption. pyplot is not used.
+
+    Parameters
+    ----------
+    result
+        A fit, a comparison, regimes' values, a policy's value, SAVE's result or a learned policy.
+    """
+    kinds = Fit | Comparison | pd.DataFrame | Value | LearnedPolicy
+    require(result, kinds, "overview() takes a fit, a comparison, values, or a learned policy")
+    library("figure")
+    if isinstance(result, pd.DataFrame):
+        return [("Estimates, with their intervals.", values(result, ax=WITHOUT_PYPLOT).figure)]
+    figures = []
+    for caption, draw in _plans(result):
+        # Typical values can combine into a patient for whom the formula is undefined.
+        with suppress(QFormulaError):
+            figures.append((caption, draw(ax=WITHOUT_PYPLOT).figure))
+        if len(figures) == _FIGURES:
+            break
+    return figures
+
+
+def _plans(result: Fit | Comparison | Value | LearnedPolicy) -> Iterator[_Plan]:
+    """The most useful come first, since a long list is cut short."""
+    if isinstance(result, Fit):
+        yield "The flow of people through the trial.", partial(flow, result)
+        yield from _coefficients(result)
+        for plans in (_effects, _rules, _checks):
+            for part in result._record.branches:
+                yield from plans(result, part)
+    elif isinstance(result, Comparison):
+        yield from _coefficients(result)
+    elif isinstance(result, LearnedPolicy):
+        for i in range(0, len(result.columns), 2):
+            pair = result.columns[i : i + 2]
+            yield f"The learned policy over {' and '.join(pair)}.", partial(rule, result, *pair)
+    else:
+        if isinstance(result, SequentialValue):
+            yield "Each block's estimate, and the pooled value.", partial(blocks, result)
+        for name in logged_states(result).columns[:4]:
+            yield f"The value by {name}.", partial(value_by_state, result, name)
+        yield "Mean Bellman residuals over time.", partial(residuals, result)
+
+
+def _coefficients(result: Fit | Comparison) -> Iterator[_Plan]:
+    table = result.tidy().query("term != 'Intercept'")
+    if len(table) <= _ROWS:
+        yield "Coefficients, without the intercept.", partial(coefficients, result)
+        return
+    for stage, rows in table.groupby("stage"):
+        ordered = rows.sort_values("role", ascending=False, kind="stable")["term"]
+        sizes = ordered.groupby(ordered, sort=False).size()
+        terms = list(sizes.index[: max(1, (sizes.cumsum() <= _ROWS).sum())])
+        which = "without the intercept"
+        if len(terms) < len(sizes):
+            which = f"the first {len(terms)} of {len(sizes)}, tailoring terms first"
+        draw = partial(coefficients, result, stage=int(stage), terms=terms)
+        yield f"Stage {stage}: coefficients, {which}.", draw
+
+
+def _where(part: BranchRecord) -> tuple[str, dict[str, Any]]:
+    branch = part.rule.model.branch
+    return place(part.key[0], branch), {"stage": part.key[0] + 1, "branch": branch}
+
+
+def _variables(fit: Fit, part: BranchRecord) -> list[str]:
+    """The first two that the rule may depend on, of those that would not make a plot too long."""
+    model, sample = part.rule.model, patients(fit._record, part)
+    names = sample.columns if model.stage.learner is not None else tailoring_variables(model)
+    most = max(2, _ROWS // len(model.options.values))
+    found = []
+    for name in names:
+        if len(found) < 2 and 1 < sample.n_values(name, 2) <= most:
+            found.append(name)
+    return found
+
+
+def _effects(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:
+    here, which = _where(part)
+    for name in _variables(fit, part):
+        yield f"{here}: the treatment's effect by {name}.", partial(effect, fit, name, **which)
+
+
+def _rules(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:
+    here, which = _where(part)
+    if len(pair := _variables(fit, part)) == 2:
+        yield f"{here}: the rule over {' and '.join(pair)}.", partial(rule, fit, *pair, **which)
+
+
+def _checks(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:
+    (here, which), (s, b) = _where(part), part.key
+    if b == 0:
+        yield f"{place(s)}: residuals, in bins.", partial(residuals, fit, s + 1, points=False)
+    if was_resampled(part):
+        model = part.rule.model
+        estimated = model.tailoring & ~pd.isna(model.coefficient_map[:, 0])
+        term = model.design.labels[estimated.argmax()]
+        yield (
+            f"{here}: resamples of the coefficient of {term}.",
+            partial(bootstrap, fit, term, **which),
+        )

@@ -1,0 +1,127 @@
+"""The flow of people through a trial, in the manner of a CONSORT diagram."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from qformula.errors import people
+from qformula.fit import Fit
+from qformula.plot.sheet import (
+    LITERAL,
+    SMALL,
+    WIDTH,
+    Sheet,
+    height_of,
+    library,
+    measure,
+    require,
+    sources,
+    wrap,
+)
+from qformula.results import flow as counting
+from qformula.results.flow import Counts, StageFlow
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_COLUMN = 150  # points: the least width of a column of boxes, in a new figure
+_INK = {"color": "0.3", "linewidth": 0.8}
+
+
+@dataclass(frozen=True)
+class _Box:
+    heading: str
+    counts: Counts
+    shade: str = "white"
+
+
+def flow(fit: Fit, *, ax: Any = None) -> Axes:
+    """Who faced each decision, what they received, and who was fitted, predicted or dropped.
+
+    Every stage accounts for everyone, and its counts are those of `Fit.glance`.
+
+    Parameters
+    ----------
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require(fit, Fit, "flow() takes a fit")
+    table = fit._record.trial.table
+    stages = [_columns(s, stage) for s, stage in enumerate(counting.flow(fit._record))]
+    stages.insert(0, [[_Box(f"{people(table.n)} in the data", [], "0.9")]])
+    sheet = Sheet(ax, max(WIDTH, _COLUMN * max(map(len, stages))))
+    sheet.room, size = sheet.width - 20, SMALL
+    height = _draw(sheet, stages, size)
+    while not sheet.own and height > (spare := sheet.height - 90) and size > 2:
+        for artist in sheet.ax.findobj(lambda artist: artist.get_gid() == "flow"):
+            artist.remove()
+        size *= max(min(spare / height, 0.95), 0.7)
+        height = _draw(sheet, stages, size)
+    sheet.ax.set(xlim=(-1, sheet.room + 1), ylim=(height + 1, -1), xticks=[], yticks=[])
+    sheet.ax.spines[:].set_visible(False)
+    notes = sources(table.provenance)
+    if fit.glance()["n_predicted"].any():
+        notes.insert(0, "Predicted: not in the regression, but a prediction is carried back.")
+    return sheet.finish("The flow of people", "", notes=notes, height=height)
+
+
+def _columns(s: int, stage: StageFlow) -> list[list[_Box]]:
+    columns = []
+    for branch in stage.branches:
+        condition = f" ({branch.eligible})" if branch.eligible else ""
+        columns.append([
+            _Box(f"Stage {s + 1}: {branch.n:,} eligible{condition}", branch.received, "0.9"),
+            _Box("Analysis", branch.counted),
+        ])  # fmt: skip
+    if stage.others:
+        count = sum(count for _, count in stage.others)
+        columns.append([_Box(f"Stage {s + 1}: {count:,} other{'s' * (count > 1)}", stage.others)])
+    return columns
+
+
+def _draw(sheet: Sheet, stages: list[list[list[_Box]]], size: float) -> float:
+    """Each stage fans out from a bar, and gathers at the next. Returns the height in points."""
+    ax, gap, top = sheet.ax, 1.5 * size, 0.0
+    for s, columns in enumerate(stages):
+        pitch = min(sheet.room / len(columns), 36 * size)
+        middles = [
+            sheet.room / 2 + (j - (len(columns) - 1) / 2) * pitch for j in range(len(columns))
+        ]
+        if s:
+            ax.plot([middles[0], middles[-1]], [top, top], gid="flow", **_INK)
+        ends = []
+        for middle, boxes in zip(middles, columns, strict=True):
+            y = top
+            for box in boxes:
+                if s:
+                    ax.plot([middle, middle], [y, y + gap], gid="flow", **_INK)
+                    ax.plot(middle, y + gap, marker=7, ms=size / 2, gid="flow", **_INK)
+                    y += gap
+                y = _box(ax, box, middle - (pitch - size) / 2, y, pitch - size, size)
+            ends.append(y)
+        top = max(ends)
+        if s + 1 < len(stages):
+            joined = top + gap / 2
+            ax.vlines(middles, ends, joined, gid="flow", **_INK)
+            top = joined + gap / 2
+            x = [middles[0], middles[-1], sheet.room / 2, sheet.room / 2]
+            ax.plot(x, [joined, joined, joined, top], gid="flow", **_INK)
+    return top
+
+
+def _box(ax: Any, box: _Box, left: float, top: float, width: float, size: float) -> float:
+    """Returns where the box ends."""
+    pad, style = size / 2, {"size": size, "gid": "flow", "va": "top", **LITERAL}
+    heading = wrap(box.heading, (width - 2 * pad) / 1.1, size)
+    ax.text(left + pad, top + pad, heading, weight="bold", **style)
+    y = top + pad + height_of(heading, size)
+    indent = max((measure(f"{count:,}", size) for _, count in box.counts), default=0) + pad
+    for name, count in box.counts:
+        text = wrap(name, width - indent - 2 * pad, size)
+        ax.text(left + indent, y, f"{count:,}", ha="right", **style)
+        ax.text(left + indent + pad, y, text, **style)
+        y += height_of(text, size)
+    outline = {"facecolor": box.shade, "edgecolor": "0.3", "linewidth": 0.8, "gid": "flow"}
+    ax.add_patch(library("patches").Rectangle((left, top), width, y + pad / 2 - top, **outline))
+    return y + pad / 2

@@ -1,0 +1,119 @@
+"""A policy's value in a long-running process: state by state, and block by block."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qformula.errors import QFormulaError
+from qformula.formula.values import label
+from qformula.plot.estimates import FIGURES
+from qformula.plot.intervals import Row, curves, forest
+from qformula.plot.sheet import Sheet, require, sources
+from qformula.plot.tailoring import STEPS, held
+from qformula.policy_value import Value
+from qformula.process.queries import states
+from qformula.report.layout import percent
+from qformula.results.profiles import Sample
+from qformula.sequential import SequentialValue
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_STATES = 200
+_REWARD = "Expected discounted reward"
+
+
+def logged_states(result: Value) -> Sample:
+    estimator = result._estimator
+    sample, design = estimator.log.sample, estimator.sides[0].solutions[-1].basis.features.design
+    return Sample(sample.states.take(sample.moves.row), estimator.log.state.columns, design)
+
+
+def value_by_state(
+    result: Value, along: Any, *, at: Mapping[str, Any] | None = None, ax: Any = None
+) -> Axes:
+    """A policy's value, or a difference in value, from each of some states, with its intervals.
+
+    Parameters
+    ----------
+    result
+        From `evaluate_policy`, `sequential_value`, ``versus`` or ``versus_behaviour``.
+    along
+        A column of the state; the rest are held at the log's median, or commonest label. Or a frame
+        of states, to draw a row for each.
+    at
+        ``{column: value}`` to hold a column elsewhere, or a list of values for `along`.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require(result, Value, "value_by_state() takes a policy's value in a process")
+    found, sample, sweep, notes = result._findings(), logged_states(result), None, []
+    if isinstance(along, str):
+        grid = sample.profiles([along], at, STEPS)
+        (sweep,), notes = grid.sweeps, held(grid)
+        names, frame = [f"{along} = {label(value)}" for value in sweep.values], grid.frame()
+    else:
+        table = states(along)
+        if at is not None or not 0 < table.n <= _MOST_STATES:
+            raise QFormulaError(
+                f"Give a frame of 1 to {_MOST_STATES} states and no at=, or else a column's name."
+            )
+        frame, cells = along, table.frame(sample.columns).to_dict("records")
+        names = [", ".join(f"{k} = {label(v)}" for k, v in state.items()) for state in cells]
+    figures = result.value(at=frame)[FIGURES].to_numpy()
+    notes = [
+        f"Intervals are {percent(found.outline.method.level)}, for each state on its own.",
+        *notes,
+        *(
+            f"{lead}: {text}"
+            for lead, text in zip(("Policy", "Less"), found.policies, strict=False)
+        ),
+        *sources(found.outline.provenance),
+    ]
+    sheet, differs = Sheet(ax), len(found.policies) > 1
+    axis = f"Difference in {_REWARD.lower()}" if differs else _REWARD
+    if sweep is None or sweep.discrete:
+        rows = [Row(*each) for each in zip(names or [""] * len(figures), figures, strict=True)]
+        return forest(sheet, rows, found.title, axis, notes, 0 if differs else None)
+    notes = curves(sheet, sweep.positions, figures.T[None], [""], differs) + notes
+    return sheet.finish(found.title, along, axis, notes)
+
+
+def blocks(
+    result: SequentialValue, *, over: Any = None, weights: Any = None, ax: Any = None
+) -> Axes:
+    """SAVE's estimate from each block, and the pooled value with its interval.
+
+    Parameters
+    ----------
+    over, weights
+        As in the result's ``value``. By default, the population's initial states.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require(result, SequentialValue, "blocks() takes the result of sequential_value()")
+    found, table, rows = result._findings(), result.blocks(over, weights), []
+    for row in table.to_dict("records"):
+        name = f"Block {row['block']}: {row['transitions']:,} transitions"
+        name += f", weight {row['weight']:.0%}" if row["block"] > 1 else ""
+        name += ", not converged" if row["converged"] is False else ""
+        figures = row["estimate"] + np.array([0, -2, 2]) * row["std_error"]
+        rows.append(
+            Row(
+                name,
+                figures,
+                series="block \N{PLUS-MINUS SIGN} 2 std. errors",
+                absent="only trains",
+            )
+        )
+    pooled = result.value(over=over, weights=weights)[FIGURES].to_numpy()[0]
+    rows.append(Row("Pooled", pooled, series=f"{percent(found.outline.method.level)} interval"))
+    notes = [
+        "Each block judges a policy learned from the blocks before it. Its standard error treats"
+        " its subjects as alike.",
+        *sources(found.outline.provenance),
+    ]
+    return forest(Sheet(ax), rows, found.title, _REWARD, notes, pooled[0] or None)

@@ -1,0 +1,332 @@
+"""Who should get what: the effect along one variable, and the rule over two."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qformula.arrays import Floats, Ints, Mask
+from qformula.errors import QFormulaError, listing, located, people, suggestion
+from qformula.fit import Fit
+from qformula.formula.table import Table
+from qformula.formula.values import label
+from qformula.plot.intervals import Row, curves, forest
+from qformula.plot.sheet import (
+    FONT,
+    HEIGHT,
+    LITERAL,
+    Sheet,
+    area_style,
+    height_of,
+    library,
+    measure,
+    require,
+    sources,
+    wrap,
+)
+from qformula.policy_learning import LearnedPolicy
+from qformula.process.queries import states
+from qformula.report.layout import percent
+from qformula.results.contrasts import one_branch
+from qformula.results.profiles import (
+    Profiles,
+    Sample,
+    Sweep,
+    differences,
+    neighbourhoods,
+    patients,
+    verdicts,
+)
+from qformula.results.record import BranchRecord, Record
+from qformula.results.rule import predict, recommend
+from qformula.results.tailoring import tailoring_variables
+from qformula.trial.options import Options, option_key
+from qformula.trial.stage import place
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+STEPS = 201
+_FOOT = 0.07  # of the height, for the strip that shows the best option
+_BINS = 14
+_LISTED = 6
+_WORK = 3e7  # cells of resamples that a map's intervals may read, unless it would be too coarse
+
+
+def effect(
+    fit: Fit,
+    along: str,
+    stage: int | None = None,
+    *,
+    branch: str | None = None,
+    at: Mapping[str, Any] | None = None,
+    versus: Any = None,
+    options: Sequence[Any] | None = None,
+    ax: Any = None,
+) -> Axes:
+    """Each option's effect along a variable, with its intervals, and where the best is decisive.
+
+    The other covariates are held at their median, or commonest label, in the stage's regression.
+    The effects are those of `Fit.effects` at these values, and "decisive" is `Fit.recommend`'s.
+
+    Parameters
+    ----------
+    along
+        A covariate. A numeric one runs over the middle 98% of its values.
+    branch
+        At a stage with branches, one's ``eligible`` condition.
+    at
+        ``{column: value}`` to hold a covariate elsewhere, or a list of values for `along`.
+    versus
+        The option to compare with; a tuple at a factorial stage. By default, the first.
+    options
+        Which to compare with it. By default, all. "Decisive" is always against every rival.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require(fit, Fit, "effect() takes a fit")
+    record, part = fit._record, one_branch(fit._record, stage, branch)
+    model, level, here = part.rule.model, fit.settings.level, _place(part)
+    with located(here):
+        grid = patients(record, part).profiles([along], at, STEPS)
+        table, (sweep,) = Table(grid.frame()), grid.sweeps
+        best, decisive = verdicts(recommend([part.rule], table, level), model.options)
+        base = int(predict([part.rule], table).count().argmax())
+        base = base if versus is None else _option(model.options, versus)
+        figures = differences(part.rule, table, base, level)
+        shown = [i for i, each in enumerate(figures) if not np.isnan(each).all()]
+        if options is not None:
+            listed = options if isinstance(options, list) else [options]
+            shown = [i for i in (_option(model.options, o) for o in listed) if i in shown]
+        if not shown:
+            raise QFormulaError(
+                f"No option can be compared with {model.options.describe(base)} here."
+                f" {' '.join(held(grid))} Choose other values with at=, or another versus=."
+            )
+    names = [model.options.describe(i) for i in range(len(figures))]
+    tested = not np.isnan(figures[:, 1]).all()
+    notes = [*held(grid), *_assumptions(record, part, tested)]
+    if tested:
+        each = "each value" if len(figures) == 2 else "each value and pair of options"
+        notes.insert(0, f"Intervals are {percent(level)}, for {each} on its own.")
+    if along not in tailoring_variables(model) and model.stage.learner is None:
+        notes.insert(0, f"{along} is in no tailoring term.")
+    quantity = "probability" if model.stage.family == "binomial" else "mean outcome"
+    axis = f"Difference in {quantity} ({'higher' if fit.settings.maximize else 'lower'} is better)"
+    title = f"{here}: {names[shown[0]] if len(shown) == 1 else 'each option'} less {names[base]}"
+
+    sheet = Sheet(ax)
+    if sweep.discrete:
+        rows = []
+        for j, value in enumerate(sweep.values):
+            verdict = f"{names[best[j]]} is decisively best" if decisive[j] else "undecided"
+            heading = f"{along} = {label(value)}" + (f": {verdict}" if tested else "")
+            rows += [Row(names[i], figures[i, :, j], heading) for i in shown]
+        return forest(sheet, rows, title, axis, notes)
+    labels = [names[i] for i in shown] if len(shown) > 1 else [""]
+    notes = curves(sheet, sweep.positions, figures[shown], labels, True, _FOOT) + notes
+    _strip(sheet, sweep, best, decisive if tested else best >= 0, names, tested)
+    return sheet.finish(title, along, axis, notes)
+
+
+def _strip(
+    sheet: Sheet, sweep: Sweep, best: Ints, marked: Mask, names: Sequence[str], tested: bool
+) -> None:
+    """Along the foot of the plot: which option is decisively best, if any."""
+    x, start = sweep.positions, 0
+    edges = np.r_[x[0], (x[1:] + x[:-1]) / 2, x[-1]]
+    winners = np.where(marked, best, -1)
+    styles = {i: area_style(i) for i in winners}
+    styles[-1] = {"facecolor": "white", "edgecolor": "0.25", "linewidth": 0.6}
+    for winner, run in groupby(winners):
+        end = start + len(list(run))
+        kind = "undecided" if winner < 0 else "decisive" if tested else "best"
+        sheet.ax.axvspan(edges[start], edges[end], 0, _FOOT, gid=kind, **styles[winner])
+        start = end
+    for i in np.unique(winners):
+        verdict = f"{names[i]} {'is decisively' if tested else 'looks'} best"
+        sheet.key(verdict if i >= 0 else "undecided", **styles[i])
+
+
+def rule(
+    result: Fit | LearnedPolicy,
+    x: str,
+    y: str | None = None,
+    stage: int | None = None,
+    *,
+    branch: str | None = None,
+    at: Mapping[str, Any] | None = None,
+    data: Any = None,
+    ax: Any = None,
+) -> Axes:
+    """A map of `recommend`'s answers over two variables, with circles where the data lie.
+
+    Each option has a hatch, which is filled where it is decisively best, and pale where it only
+    looks best. The other covariates are held at their median, or commonest label.
+
+    Parameters
+    ----------
+    result
+        A fit, or the result of `learn_policy`.
+    x, y
+        Covariates. Without `y`, the map is a strip.
+    branch
+        At a stage with branches, one's ``eligible`` condition.
+    at
+        ``{column: value}`` to hold a covariate elsewhere, or lists of values for `x` and `y`.
+    data
+        The people or states that set the ranges, typical values and circles. By default, those in
+        the stage's regression; a policy has only the centres of its log's neighbourhoods.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require(result, Fit | LearnedPolicy, "rule() takes a fit, or a learned policy")
+    axes = [x] if y is None else [x, y]
+    if isinstance(result, Fit):
+        record, part = result._record, one_branch(result._record, stage, branch)
+        here, options, sample = _place(part), part.rule.model.options, patients(record, part)
+        cost = part.rule.uncertainty.cells_per_contrast * (len(options.values) - 1)
+        steps, level = int(np.clip(np.sqrt(_WORK / cost), 30, 100)), result.settings.level
+    else:
+        if stage is not None or branch is not None:
+            raise QFormulaError("A policy has no stages. Leave stage= and branch= out.")
+        design = result._adviser.greedy.basis.features.design
+        sample = Sample(neighbourhoods(result._adviser.atlas, design), result.columns, design)
+        here, options, steps, level = "Learned policy", result.options, 70, result._adviser.level
+    with located(here):
+        sample = sample if data is None else Sample(states(data), sample.columns, sample.design)
+        grid = sample.profiles(axes, at, STEPS if y is None else steps)
+        if isinstance(result, Fit):
+            advice = recommend([part.rule], Table(grid.frame()), level)
+        else:
+            advice = result.recommend(grid.frame())
+    tested = bool(advice["conf_low"].notna().any())
+    if isinstance(result, Fit):
+        notes = _assumptions(record, part, tested)
+    else:
+        notes = [] if result.converged else ["NOT CONVERGED: do not rely on this policy."]
+        notes += sources(result._outline.provenance)
+    notes += [line for line in sources(sample.table.provenance) if line not in notes]
+
+    sheet = Sheet(ax)
+    across, up = (*grid.sweeps, Sweep("", [""], True, np.zeros(sample.table.n)))[:2]
+    shape = len(across.values), len(up.values)
+    best, decisive = (found.reshape(shape) for found in verdicts(advice, options))
+    for i in np.unique(best[best >= 0]):
+        _region(sheet, across, up, best == i, f"best {i}", area_style(i, strong=not tested))
+        _region(sheet, across, up, (best == i) & decisive, f"decisive {i}", area_style(i))
+        sheet.key(options.describe(i), **area_style(i))
+    if tested:
+        sheet.key("pale: undecided", **area_style(max(best.max(), 0), strong=False))
+        notes.insert(0, f"Filled where decisive, at the {percent(level)} level for each point.")
+    if (best < 0).any():
+        notes.insert(0, "Blank where the rule gives nothing: not eligible, or not identified.")
+    support = _support(sheet, across, up, counted=isinstance(result, Fit) or data is not None)
+    if not isinstance(result, Fit):
+        support = support.replace("people", "states").replace("person", "state")
+    height = _frame(sheet, across, up, HEIGHT * (1.2 if y else 0.3))
+    return sheet.finish(
+        f"{here}: the best option", x, y or "", [support, *held(grid), *notes], height
+    )
+
+
+def _region(
+    sheet: Sheet, across: Sweep, up: Sweep, inside: Mask, name: str, style: Mapping[str, Any]
+) -> None:
+    """Fill the part of the (across, up) grid that is `inside`. A label's cell is a unit wide."""
+    if not inside.any():
+        return
+    sides = []
+    for axis, sweep in enumerate((across, up)):
+        halves = [-0.4999, 0.4999] if sweep.discrete else [0]
+        sides.append(np.add.outer(sweep.positions, halves).ravel())
+        inside = np.repeat(inside, len(halves), axis)
+    contours = sheet.ax.contourf(*sides, inside.T.astype(float), [0.5, 1.5])
+    contours.remove()  # only a patch is hatched alike in every version of matplotlib
+    sheet.ax.add_patch(library("patches").PathPatch(contours.get_paths()[0], gid=name, **style))
+
+
+def _edges(sweep: Sweep) -> Floats:
+    if sweep.discrete:
+        return np.arange(len(sweep.values) + 1) - 0.5
+    return np.linspace(sweep.values[0], sweep.values[-1], _BINS + 1)
+
+
+def _support(sheet: Sheet, across: Sweep, up: Sweep, counted: bool) -> str:
+    """A circle for each bin that holds data, so that no one's own values are drawn."""
+    edges = _edges(across), _edges(up)
+    known = ~np.isnan(across.seen + up.seen)
+    counts = np.histogram2d(across.seen[known], up.seen[known], edges)[0]
+    i, j = np.nonzero(counts)
+    x, y = ((side[1:] + side[:-1]) / 2 for side in edges)
+    areas = 130 * counts[i, j] / max(counts.max(), 1) if counted else 16
+    sheet.ax.scatter(x[i], y[j], areas, "black", edgecolors="white", linewidths=0.5, gid="support")
+    if not counted:
+        return "Dots mark where the log has many states."
+    off = int(known.sum() - counts.sum())
+    return f"Circles' areas count the data, up to {people(int(counts.max()))}" + (
+        f"; {off:,} off the map." if off else "."
+    )
+
+
+def _frame(sheet: Sheet, across: Sweep, up: Sweep, height: float) -> float:
+    """Set the limits and any labels' ticks. Returns the height that they need."""
+    ax = sheet.ax
+    ax.set(xlim=_edges(across)[[0, -1]], ylim=_edges(up)[[0, -1]])
+    ax.spines[:].set_visible(True)
+    if up.discrete:
+        names = [wrap(label(value), sheet.width / 4, most=2) for value in up.values]
+        height = max(height, len(names) * max(height_of(name, FONT) for name in names))
+        ax.set_yticks(up.positions[: len(names) * bool(up.name)])
+        ax.set_yticklabels(names if up.name else [], **LITERAL)
+        sheet.room = sheet.width - 45 - max(measure(name, FONT) for name in names)
+    if not across.discrete:
+        ax.locator_params(axis="x", nbins=max(2, int(sheet.room / 55)))
+        return height
+    cell, names = sheet.room / len(across.values), [label(value) for value in across.values]
+    if cell > 50 or all(measure(name, FONT) < cell - 2 for name in names):
+        ax.set_xticks(across.positions, [wrap(name, cell - 2, most=3) for name in names], **LITERAL)
+        return height
+    size = min(FONT, 0.85 * cell)
+    names = [wrap(name, 90, size, 1) for name in names]
+    ax.set_xticks(across.positions, names, rotation=90, size=size, **LITERAL)
+    return height + max(measure(name, size) for name in names)
+
+
+def held(grid: Profiles) -> list[str]:
+    """Say where the covariates that are not on an axis are held."""
+    notes = []
+    for lead, chosen in (("Held at", True), ("Held at the median or commonest value:", False)):
+        pairs = [
+            f"{name} = {f'{value:.6g}' if isinstance(value, float) else value}"
+            for name, value in grid.held.items()
+            if (name in grid.chosen) == chosen
+        ]
+        more = f", and {len(pairs) - _LISTED} more" if len(pairs) > _LISTED else ""
+        notes += [f"{lead} {', '.join(pairs[:_LISTED])}{more}."] if pairs else []
+    return notes
+
+
+def _assumptions(record: Record, part: BranchRecord, tested: bool) -> list[str]:
+    later = part.key[0] + 1 < len(record.trial.branches)
+    return [
+        *([] if tested else ["There are no intervals here, so nothing is known to be decisive."]),
+        *(["Assumes the best later treatment."] if later else []),
+        *sources(record.trial.table.provenance),
+    ]
+
+
+def _place(part: BranchRecord) -> str:
+    return place(part.key[0], part.rule.model.branch)
+
+
+def _option(options: Options, given: Any) -> int:
+    key = option_key(given if isinstance(given, tuple) else (given,))
+    if key not in options.positions:
+        words = all(isinstance(each, str) for each in options.labels)
+        hint = suggestion(given, options.labels) if words else f"Use {listing(options.labels, 12)}."
+        raise QFormulaError(f"There is no option {given!r}. {hint}")
+    return options.positions[key]

@@ -1,0 +1,199 @@
+"""Made-up patients or states, who differ in one or two columns and are typical in the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Floats, Ints, Mask
+from qformula.errors import QFormulaError, suggestion
+from qformula.formula.design import Design
+from qformula.formula.syntax import Call, Name
+from qformula.formula.table import Table, conform
+from qformula.formula.values import as_factor, is_missing, label, numbers
+from qformula.process.overlap import Atlas
+from qformula.results.record import BranchRecord, Record
+from qformula.results.rule import Rule, by_branch
+from qformula.results.tailoring import tailoring_variables
+from qformula.trial.options import Options, option_key
+
+_FEW = 6  # a numeric column with no more values than this is shown value by value
+_TAIL = 0.01  # of the data, left off each end of a range, so that no outlier sets the scale
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """The values that one column is given."""
+
+    name: str
+    values: list[Any]
+    discrete: bool
+    seen: Floats  # (rows,) where the data lie: a number, or a position in `values`; else NaN
+
+    @property
+    def positions(self) -> Floats:
+        return np.array(range(len(self.values)) if self.discrete else self.values, dtype=float)
+
+
+@dataclass(frozen=True)
+class Profiles:
+    sweeps: list[Sweep]
+    held: dict[str, Any]
+    chosen: set[str]  # those of `held` that the user set
+
+    def frame(self) -> pd.DataFrame:
+        """A row for each combination; the last sweep varies fastest."""
+        grid = pd.MultiIndex.from_product([sweep.values for sweep in self.sweeps])
+        swept = {sweep.name: grid.get_level_values(j) for j, sweep in enumerate(self.sweeps)}
+        return pd.DataFrame({**swept, **self.held})
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The rows that say which values are typical, and the columns that a profile needs."""
+
+    table: Table
+    columns: Sequence[str]
+    design: Design
+
+    def profiles(self, names: Sequence[str], at: Mapping[str, Any] | None, steps: int) -> Profiles:
+        """`at` may list values for those in `names`, and give one for any other column."""
+        if at is not None and not isinstance(at, Mapping):
+            raise QFormulaError("at= takes {column: value}, such as at={'age': 40}.")
+        given = {name: [v] if np.ndim(v) == 0 else list(v) for name, v in (at or {}).items()}
+        for name in (*names, *given):
+            if not isinstance(name, str) or name not in self.columns:
+                hint = suggestion(name, self.columns) if self.columns else "The model has none."
+                raise QFormulaError(f"{name!r} is no covariate here. {hint}")
+        if len(set(names)) < len(names):
+            raise QFormulaError(f"{names[0]!r} is on both axes. Name two different columns.")
+        for name, values in given.items():
+            if not values or pd.isna(values).any() or (name not in names and len(values) > 1):
+                wanted = "some values" if name in names else "one value"
+                raise QFormulaError(f"at= needs {wanted} for {name!r}; got {values!r}.")
+        held = {
+            name: given[name][0] if name in given else self._typical(name)
+            for name in self.columns
+            if name not in names
+        }
+        return Profiles([self._sweep(n, given.get(n), steps) for n in names], held, set(given))
+
+    def n_values(self, name: str, steps: int) -> int:
+        """How many values a sweep would give a column."""
+        return len(self._sweep(name, None, steps).values) if len(self._known(name)) else 0
+
+    def _known(self, name: str) -> Ints:
+        return np.flatnonzero(~is_missing(self.table[name]))
+
+    def _is_labels(self, name: str) -> bool:
+        return not isinstance(self.table[name], np.ndarray) or bool(_levels(self.design, name))
+
+    def _typical(self, name: str) -> Any:
+        """The commonest label, or a median that someone has."""
+        if not len(rows := self._known(name)):
+            return np.nan
+        if self._is_labels(name):
+            codes = as_factor(self.table[name]).codes[rows]
+            row = np.argmax(codes == np.bincount(codes).argmax())
+        else:
+            middle = (len(rows) - 1) // 2
+            row = np.argpartition(numbers(self.table[name])[rows], middle)[middle]
+        return self.table.cells(name, rows[[row]])[0]
+
+    def _sweep(self, name: str, values: list[Any] | None, steps: int) -> Sweep:
+        column, rows = self.table[name], self._known(name)
+        if not len(rows):
+            raise QFormulaError(f"{name!r} is missing in every row. Choose another column.")
+        if not self._is_labels(name):
+            x = numbers(column)
+            if values is not None:
+                asked = Table(pd.DataFrame({name: values}))[name]
+                points = np.unique(numbers(conform(asked, {"kind": "numeric"}, name)))
+                if not np.isfinite(points).all():
+                    raise QFormulaError(f"at= needs finite values for {name!r}.")
+                if len(points) > 1:
+                    return Sweep(name, points.tolist(), False, x)
+            elif len(np.unique(x[rows])) > _FEW:
+                low, high = np.quantile(x[rows], [_TAIL, 1 - _TAIL])
+                low, high = (low, high) if low < high else (x[rows].min(), x[rows].max())
+                return Sweep(name, np.linspace(low, high, steps).tolist(), False, x)
+        factor = as_factor(column)
+        if values is None:
+            values = self.table.cells(name, rows[np.unique(factor.codes[rows], True)[1]])
+        position = {label(value): i for i, value in enumerate(values)}
+        seen = factor.lookup([position.get(level, np.nan) for level in factor.levels])
+        return Sweep(name, values, True, seen)
+
+
+def _levels(design: Design, name: str) -> tuple[str, ...]:
+    """A column's levels, if the formula declares it a factor."""
+    for variable in design.variables:
+        node = variable.node
+        declares = isinstance(node, Call) and node.function in (
+            "factor",
+            "as.factor",
+            "ordered",
+            "C",
+        )
+        if declares and isinstance(node, Call) and node.args[:1] == (Name(name),):
+            return variable.levels
+    return ()
+
+
+def patients(record: Record, part: BranchRecord) -> Sample:
+    """Those in a branch's regression. Tailoring variables lead the columns."""
+    model = part.rule.model
+    columns = [c for c in model.columns if c not in model.options.treatments]
+    deciding = [name for name in part.rule.gate.columns if name in record.trial.table]
+    if set(deciding).intersection(columns):  # a profile may then turn out not to be eligible
+        columns += deciding
+    table = record.trial.table.subset(np.flatnonzero(part.branch.fitted))
+    return Sample(table, list(dict.fromkeys([*tailoring_variables(model), *columns])), model.design)
+
+
+def neighbourhoods(atlas: Atlas, design: Design) -> Table:
+    """What a learned policy remembers of its log's states: the centres of small groups."""
+    space, frame = atlas.space, {}
+    centres = atlas.centres.data * space.scale + space._low
+    for (name, seen), x in zip(space._columns.items(), centres.T, strict=False):
+        if "levels" in seen:
+            codes = np.maximum(np.rint(x).astype(int), -1)
+            frame[name] = pd.Categorical.from_codes(codes, seen["levels"], seen["ordered"])
+        elif seen["kind"] == "logical":
+            frame[name] = x > 0.5
+        elif levels := _levels(design, name):
+            known = pd.to_numeric(pd.Series(levels), errors="coerce").dropna().to_numpy()
+            frame[name] = known[np.abs(x[:, None] - known).argmin(axis=1)] if len(known) else x
+        else:  # without rounding error, a column of few values is still one
+            frame[name] = np.round(x, 9 - int(np.log10(np.abs(x).max() or 1)))
+    return Table(pd.DataFrame(frame))
+
+
+def verdicts(advice: pd.DataFrame, options: Options) -> tuple[Ints, Mask]:
+    """From `recommend`'s table: each row's best option, or -1, and whether it is decisive."""
+    best = zip(*(advice[name] for name in options.treatments), strict=True)
+    known = advice["not_ruled_out"].notna()
+    found = [
+        options.positions[option_key(o)] if k else -1 for o, k in zip(best, known, strict=True)
+    ]
+    return np.array(found), advice["decisive"].to_numpy(bool)
+
+
+def differences(rule: Rule, table: Table, versus: int, level: float) -> Floats:
+    """(options, 3, rows): each option's Q-value less that of `versus`, and the interval's ends.
+
+    They are NaN where either option is not allowed or not identified.
+    """
+    figures = np.full((len(rule.model.options.values), 3, table.n), np.nan)
+    for _, members, found in by_branch([rule], table):
+        identified = rule.model.identified(found)
+        for option, known in enumerate(identified & identified[versus]):
+            if option != versus and len(rows := np.flatnonzero(known)):
+                slopes, gaps = (rule.sign * x for x in rule.lead(found, option, versus, rows))
+                ends = rule.uncertainty.infer(slopes, gaps, level)
+                figures[option][:, members[rows]] = gaps, ends.conf_low, ends.conf_high
+    return np.clip(figures, -1, 1) if rule.model.stage.family == "binomial" else figures
