@@ -25,10 +25,15 @@ _TITLES = {
 
 
 def frame_report(frame: pd.DataFrame) -> Report:
-    source = frame.attrs.get("provenance")
-    notes = [Lines([f"Data: {source}"])] if source else []
-    grid = frame_grid(_flat(frame), frame.attrs.get("level"))
-    return Report([grid, *notes], to_keep(frame, source))
+    source, shown = frame.attrs.get("provenance"), _flat(frame)
+    notes = []
+    if {"stage", "assumes", "estimate"} <= set(shown):  # a table of effects or contrasts is wide
+        for name in ("stage", "assumes"):
+            if shown[name].nunique(dropna=False) == 1:
+                notes.append(f"{_TITLES[name]}: {shown.pop(name).iloc[0]}")
+    notes += [f"Data: {source}"] if source else []
+    grid = frame_grid(shown, frame.attrs.get("level"))
+    return Report([grid, Lines(notes)] if notes else [grid], to_keep(frame, source))
 
 
 def to_keep(frame: pd.DataFrame, provenance: str | None) -> pd.DataFrame:
@@ -116,7 +121,7 @@ def _cells(column: pd.Series) -> list[str]:
         return ["" if gap else label(cell) for cell, gap in zip(column, gaps, strict=True)]
     values = _floats(column)
     for digits in range(DIGITS + 1):
-        if all(np.isnan(value) or round(value, digits) == value for value in values):
+        if all(np.isnan(v) or (abs(v) < 1e15 and round(v, digits) == v) for v in values):
             return ["" if np.isnan(value) else f"{value + 0.0:.{digits}f}" for value in values]
     scale = scale_of(values)
     return [number(value, scale) for value in values]

@@ -21,15 +21,17 @@ table, figcaption, .notes { font: 14px/1.45 system-ui, sans-serif }
 td, th { padding: .15em .6em; vertical-align: top; font-variant-numeric: tabular-nums }
 thead th { border-bottom: 1px solid }
 tbody th { font-weight: normal; font-style: italic }
-caption { text-align: left; font-weight: bold; padding-bottom: .4em }
+caption { text-align: left; font-weight: bold; padding: .4em 0; min-width: 18em }
 tr, figure { break-inside: avoid }
-figure { margin: 1.5em 0 }
+figure { margin: 2.5em 0 }
 img { max-width: 100%; height: auto }
 pre { background: #f4f4f4; padding: .8em; font-size: 13px; white-space: pre-wrap }
 .source { border-left: 4px solid; padding-left: .8em; font-weight: bold }
 @media print {
   body { font-size: 11pt; margin: 0; max-width: none }
   table, figcaption, .notes { font-size: 9pt }
+  div { overflow: visible !important }
+  nav { display: none }
 }
 </style>"""
 

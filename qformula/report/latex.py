@@ -8,7 +8,8 @@ from qformula.optional import need
 from qformula.report.cells import indent, shares, widths
 
 PREFACE = r"% Needs \usepackage{array, booktabs, longtable, amssymb}"
-_ROOM = 80  # small characters in a line of an article
+# How many characters fit in a line of an article. A table takes the first size that holds it.
+_ROOM = {"small": 80, "footnotesize": 88, "scriptsize": 92}
 
 # TeX's own characters, Greek, and symbols. LaTeX reads accented letters as they are.
 _SPECIAL = re.compile("[#$%&<>\\\\^_{}~\xa0\u0370-\u03ff\u2000-\u27ff]|[][*|\"'`]|([-,])(?=\\1)")
@@ -18,6 +19,7 @@ _LITERAL = {
     "]": "{]}",
     "*": "{*}",
     # These would print as other characters, alone or in pairs.
+    "~": r"$\sim$",
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "'": r"\textquotesingle{}",
@@ -25,7 +27,7 @@ _LITERAL = {
     "-": r"-\kern0pt{}",
     ",": r",\kern0pt{}",
 }
-_MINUS = re.compile(r"(?<![^\s(\[])-(?=\s?\d|Inf)")
+_MINUS = re.compile(r"(?:(?<![^\s(])|(?<=\{\[\}))-(?=\d|Inf)")
 
 
 def escape(text: str) -> str:
@@ -53,8 +55,10 @@ def lines(statements: Sequence[str]) -> str:
 def grid(header: Sequence[str], rows: Sequence[Sequence[str]], align: str, caption: str) -> str:
     count = len(align)
     sizes = widths([header, *rows], count)
-    parts = shares(sizes, align, _ROOM)
-    wraps = [share * _ROOM < size + 1 for share, size in zip(parts, sizes, strict=True)]
+    fitting = (font for font, room in _ROOM.items() if sum(shares(sizes, align, room)) < 1.01)
+    font = next(fitting, "scriptsize")
+    parts, room = shares(sizes, align, _ROOM[font]), _ROOM[font]
+    wraps = [share * room < size + 1 for share, size in zip(parts, sizes, strict=True)]
     columns = "".join(
         _paragraph(share) if wrap else "l" if side == "<" else "r"
         for side, share, wrap in zip(align, parts, wraps, strict=True)
@@ -62,7 +66,7 @@ def grid(header: Sequence[str], rows: Sequence[Sequence[str]], align: str, capti
 
     def line(row: Sequence[str]) -> str:
         if len(row) < count:
-            column = "l" if len(row[0]) < _ROOM - 10 else _paragraph(1)
+            column = "l" if len(row[0]) < room - 10 else _paragraph(1)
             return rf"\multicolumn{{{count}}}{{{column}}}{{\itshape {_indented(row[0])}}} \\*"
         cells = []
         for cell, side, wrap in zip(row, align, wraps, strict=True):
@@ -72,7 +76,7 @@ def grid(header: Sequence[str], rows: Sequence[Sequence[str]], align: str, capti
 
     head = [r"\toprule", *([line(header), r"\midrule"] if header else [])]
     return "\n".join([
-        r"{\small\setlength{\tabcolsep}{4pt}",
+        rf"{{\{font}\setlength{{\tabcolsep}}{{0.4em}}",
         rf"\begin{{longtable}}[l]{{{columns}}}",
         *([rf"\caption{{{escape(caption)}}} \\", *head, r"\endfirsthead"] if caption else []),
         *head, r"\endhead", r"\bottomrule", r"\endfoot",

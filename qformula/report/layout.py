@@ -175,7 +175,8 @@ class Report(Exportable):
         report = self.styled(digits, caption)
         match format:
             case "word":
-                return report._save_word(path)
+                report._save_word(path)
+                return None
             case "csv":
                 text = as_csv(self.numbers())
                 # Excel reads a file as UTF-8 only if it begins with a byte-order mark.

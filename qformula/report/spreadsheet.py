@@ -1,6 +1,7 @@
 """A frame as CSV, with every digit, and with text that a spreadsheet will not run."""
 
 import re
+from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -8,7 +9,7 @@ import pandas as pd
 from qformula.report.cells import visible
 
 _FORMULA = re.compile(r"\s*[-+=@]")
-_NEGATIVE = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NEGATIVE = re.compile(r"-(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 def as_csv(frame: pd.DataFrame) -> str:
@@ -21,5 +22,7 @@ def as_csv(frame: pd.DataFrame) -> str:
 
 def _cell(value: Any) -> str:
     """An apostrophe marks text that would be taken for a formula. -1 is left as a number."""
+    if isinstance(value, Real):
+        return str(value)
     text = "\n".join(map(visible, str(value).split("\n")))
     return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE.fullmatch(text) else text

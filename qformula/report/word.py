@@ -1,5 +1,6 @@
 """Blocks in a Word document, with tables ruled as journals rule them."""
 
+import re
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -12,6 +13,7 @@ MOST_CELLS = 50_000  # some 200 pages
 _POINT = 12_700  # in Word's units of length
 _CHARACTER = 5 * _POINT  # a digit's width in the tables' type, and a little more
 _STYLE = "Table Text"
+_MINUS = re.compile(r"(?<= )-(?=\d)")
 
 
 def _docx() -> Any:
@@ -41,7 +43,9 @@ def heading(document: Any, text: str) -> None:
 
 def lines(document: Any, statements: Sequence[str]) -> None:
     for i, line in enumerate(statements):
-        spacing = document.add_paragraph(line.strip(" "), _STYLE).paragraph_format
+        paragraph = document.add_paragraph(style=_STYLE)
+        _add_text(paragraph, line)
+        spacing = paragraph.paragraph_format
         spacing.left_indent = (indent(line) + 2) * _CHARACTER
         spacing.first_line_indent = -2 * _CHARACTER
         if i == 0:
@@ -80,7 +84,7 @@ def grid(
         for cell, text, side in zip(cells, texts, align, strict=False):
             paragraph = cell.paragraphs[0]
             paragraph._p.style = style  # by its id: looking it up for each cell is slow
-            run, layout = paragraph.add_run(text.strip(" ")), paragraph.paragraph_format
+            run, layout = _add_text(paragraph, text), paragraph.paragraph_format
             if is_header or is_subheading:
                 run.bold, run.italic, layout.keep_with_next = is_header, is_subheading, True
             if side == ">" and not is_subheading:
@@ -89,6 +93,16 @@ def grid(
                 layout.left_indent = indent(text) * _CHARACTER
             if edges:
                 cell._tc.get_or_add_tcPr().append(_rules(edges))
+
+
+def _add_text(paragraph: Any, text: str) -> Any:
+    """A run. Word would break a line at a minus sign, leaving a number that looks positive."""
+    first, *rest = _MINUS.split(text.strip(" "))
+    run = paragraph.add_run(first)
+    for part in rest:
+        run._r.append(_docx().oxml.OxmlElement("w:noBreakHyphen"))
+        run.add_text(part)
+    return run
 
 
 def _fit(document: Any, rows: Sequence[Sequence[str]], align: str) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, takewhile
 from typing import Any
 
 import numpy as np
@@ -73,9 +73,10 @@ class Estimates(pd.DataFrame):
 
     def summary(self) -> Report:
         """The table, with what it estimates, the weights' range and the effective sample size."""
-        shown = pd.DataFrame(self)
-        if {"regime", "n"} <= set(shown):  # a regime's name already gives its choices
-            shown = shown.drop(columns=shown.loc[:, "regime":"n"].columns[1:-1])
+        labels = list(takewhile(lambda name: name != "estimate", self.columns))
+        # A regime's name already gives its choices.
+        choices = set(labels) - {"regime", "quantity", "n"} if "regime" in labels else ()
+        shown = self.drop(columns=list(choices))
         return Report(
             [frame_grid(shown, self.attrs["level"]), Lines(self._notes)],
             to_keep(self, self.attrs.get("provenance")),
