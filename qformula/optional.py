@@ -13,6 +13,7 @@ _PROVIDERS = {
     "matplotlib": ("matplotlib", "report"),
     "openpyxl": ("openpyxl", "files"),
     "pyarrow": ("pyarrow", "files"),
+    "pylatexenc": ("pylatexenc", "report"),
     "pyreadstat": ("pyreadstat", "files"),
     "pywt": ("PyWavelets", "wavelets"),
     "sklearn": ("scikit-learn", "learners"),

@@ -84,4 +84,5 @@ def pool(results: Iterable[Fit | pd.DataFrame]) -> pd.DataFrame:
     )
     if "p_value" in tables[0]:
         table["p_value"] = np.where(tables[0]["p_value"].isna(), np.nan, p_value)
+    table.attrs["provenance"] = tables[0].attrs.get("provenance", "")
     return table.assign(missing_information=share)

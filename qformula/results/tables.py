@@ -24,6 +24,7 @@ def stacked(
         frame[name] = np.concatenate([columns[name] for _, columns in parts])
     table = pd.DataFrame(frame)
     table.attrs["level"] = record.settings.level  # for pooling
+    table.attrs["provenance"] = record.trial.table.provenance
     return table
 
 

@@ -11,6 +11,7 @@ from qformula.engine.carry import CarryRule
 from qformula.engine.induction import Induction
 from qformula.engine.resampling import folds, stream
 from qformula.errors import DataError
+from qformula.report.origin import in_use, trial_origin
 from qformula.report.weights import describe_weights
 from qformula.settings import Settings
 from qformula.trial.families import check_probabilities
@@ -154,5 +155,9 @@ def given_values(
     figures = joint.figures(np.eye(len(regimes)))
     del figures["p_value"]
     intro = f"The mean total reward under the regime, by the {estimator} estimator. {method}"
-    notes = [intro, *followed, *notes, *sample_notes(trial, settings)]
-    return Estimates.of({"regime": joint.names, **figures}, notes, settings.level, joint)
+    sample = [*notes, *sample_notes(trial, settings)]
+    used = {"estimator": estimator, "interval": "plug-in" if plug_in else "auto"}
+    used |= {"carry": settings.carry or "fitted", **in_use(settings)}
+    origin = trial_origin("regime_value", trial, used, remarks=[method, *sample])
+    columns = {"regime": joint.names, **figures}
+    return Estimates.of(columns, [intro, *followed, *sample], settings.level, joint, origin)

@@ -7,6 +7,7 @@ from qformula.arrays import Floats
 from qformula.engine.batch import full_sample
 from qformula.engine.induction import Induction
 from qformula.errors import DataError
+from qformula.report.origin import in_use, trial_origin
 from qformula.report.weights import describe_weights
 from qformula.results.record import Record
 from qformula.results.tables import FIGURES
@@ -59,10 +60,12 @@ def learned_value(record: Record) -> Estimates:
         "gain over: how much better the learned rule is than giving everyone that regime.",
         *([f"Followed the learned rule: {describe_weights(weights)}."] if weights.any() else []),
         *notes,
-        *sample_notes(trial, settings),
+        *(sample := sample_notes(trial, settings)),
     ]
     columns = {"quantity": ["value"] + ["gain over"] * len(fixed), "regime": names, **figures}
-    return Estimates.of(columns, notes, settings.level)
+    used = in_use(settings, "method", "estimator", "maximize")
+    origin = trial_origin("value", trial, used, n_folds=crossed.n_folds, remarks=sample)
+    return Estimates.of(columns, notes, settings.level, origin=origin)
 
 
 def _figures(crossed: CrossFit, unseen: Floats, settings: Settings) -> dict[str, Floats]:

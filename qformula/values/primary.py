@@ -24,6 +24,7 @@ from qformula.errors import DataError, located, people
 from qformula.intervals.bias_aware import t_interval
 from qformula.intervals.freedom import Freedom
 from qformula.intervals.uncertainty import Uncertainty
+from qformula.report.origin import in_use, trial_origin
 from qformula.report.weights import describe_weights
 from qformula.settings import Settings
 from qformula.trial.eligibility import UNKNOWN
@@ -156,9 +157,11 @@ def embedded_values(trial: Trial, settings: Settings, formula: str | None) -> Es
             f"Followed {name}: {describe_weights(row)}."
             for name, row in zip(joint.names, weights, strict=True)
         ),
-        *sample_notes(trial, settings),
+        *(sample := sample_notes(trial, settings)),
     ]
-    return Estimates.of(columns, notes, settings.level, joint)
+    used = {"covariates": formula, **in_use(settings, "maximize")}
+    origin = trial_origin("embedded_regimes", trial, used, remarks=sample)
+    return Estimates.of(columns, notes, settings.level, joint, origin)
 
 
 def stage_effects(trial: Trial, settings: Settings) -> Estimates:
@@ -175,9 +178,9 @@ def stage_effects(trial: Trial, settings: Settings) -> Estimates:
         " effects."
     )
     frame = frame.drop(columns="branch") if frame["branch"].isna().all() else frame
-    return Estimates.of(
-        dict(frame), [intro, *notes, *sample_notes(trial, settings)], settings.level
-    )
+    sample = sample_notes(trial, settings)
+    origin = trial_origin("main_effects", trial, in_use(settings), remarks=sample)
+    return Estimates.of(dict(frame), [intro, *notes, *sample], settings.level, origin=origin)
 
 
 def _effects(
