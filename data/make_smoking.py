@@ -20,6 +20,7 @@ SEED = 3  # picked from the first few for a sample whose table resembles the pub
 N_STAGE_1, N_STAGE_2 = 1401, 283
 RELAPSED, PERSISTS = 0.12, 0.70
 PATH = Path(__file__).parents[1] / "qformula" / "datasets" / "smoking_simulated.csv"
+WORKBOOK = Path(__file__).with_name("smoking_simulated.xlsx")  # as a coordinator might send it
 
 
 def simulate(seed=SEED):
@@ -58,3 +59,6 @@ def simulate(seed=SEED):
 
 if __name__ == "__main__":
     simulate().to_csv(PATH, index=False, lineterminator="\n")
+    with pd.ExcelWriter(WORKBOOK) as book:
+        simulate().to_excel(book, sheet_name="Simulated", startrow=2, index=False)
+        book.sheets["Simulated"]["A1"] = "SIMULATED smoking cessation trial; no real patients"

@@ -1,35 +1,80 @@
-"""Execute a vignette's Python blocks: ``python vignettes/run.py [--update] FILE.md ...``.
+"""Execute a page's Python blocks: ``python vignettes/run.py [--update] FILE.md ...``.
 
-With ``--update``, what each block prints is written into the file, in a text block below it.
+The blocks run from top to bottom, in a scratch folder that holds a copy of ``data/``. With
+``--update``, what each block prints is written into the page, in a text block below it, and a
+picture that is linked just below a block is redrawn from that block's first figure.
 """
 
 import contextlib
 import io
+import os
 import re
+import shutil
 import sys
+import tempfile
 from pathlib import Path
 
-BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n.*?^```\n)?", re.DOTALL | re.MULTILINE)
+ROOT = Path(__file__).resolve().parents[1]
+BLOCK = re.compile(
+    r"^```python\n(?P<code>.*?)^```\n(?:\n```text\n.*?^```\n)?"
+    r"(?P<link>\n!\[[^\]]*\]\((?P<picture>[^)]+)\)\n)?",
+    re.DOTALL | re.MULTILINE,
+)
 
 
-def execute(path):
-    """The vignette with fresh output, and that output alone."""
-    namespace, printed = {"__name__": "vignette"}, []
+def pages():
+    """Every vignette, and each other page whose examples stand alone by importing qformula."""
+    others = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    firsts = {page: BLOCK.search(page.read_text(encoding="utf-8")) for page in others}
+    whole = [page for page, first in firsts.items() if first and "import qformula" in first["code"]]
+    return [*whole, *sorted(ROOT.glob("vignettes/*.md"))]
+
+
+def open_figures():
+    if (pyplot := sys.modules.get("matplotlib.pyplot")) is None:
+        return []
+    figures = [pyplot.figure(number) for number in pyplot.get_fignums()]
+    pyplot.close("all")
+    return figures
+
+
+def execute(path, pictures=None):
+    """The page with fresh output, and that output alone.
+
+    `pictures` says which figures to save beside the page: "linked" ones, or "all".
+    """
+    path, namespace, printed = path.resolve(), {"__name__": "vignette"}, []
+    os.environ.setdefault("MPLBACKEND", "agg")
 
     def run(block):
+        lines_before = "\n" * block.string.count("\n", 0, block.start("code"))
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            exec(compile(block[1], str(path), "exec"), namespace)
+            exec(compile(lines_before + block["code"], str(path), "exec"), namespace)
         text = "".join(f"{line.rstrip()}\n" for line in output.getvalue().splitlines())
         printed.append(text)
-        return f"```python\n{block[1]}```\n" + (f"\n```text\n{text}```\n" if text else "")
+        shown = f"```python\n{block['code']}```\n" + (f"\n```text\n{text}```\n" if text else "")
+        figures = open_figures()
+        if block["link"]:
+            shown, linked = shown + block["link"], figures.pop(0)
+            if pictures:
+                linked.savefig(path.parent / block["picture"], dpi=110)
+        for number, figure in enumerate(figures if pictures == "all" else (), 1):
+            name = f"{path.stem}-{len(printed)}-{number}.png"
+            figure.savefig(path.parent / name, dpi=110)
+            shown += f"\n![A figure drawn by the code above]({name})\n"
+        return shown
 
-    return BLOCK.sub(run, path.read_text(encoding="utf-8")), "\n".join(filter(None, printed))
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        shutil.copytree(ROOT / "data", "data")
+        page = BLOCK.sub(run, path.read_text(encoding="utf-8"))
+    return page, "\n".join(filter(None, printed))
 
 
 if __name__ == "__main__":
-    for path in (Path(name) for name in sys.argv[1:] if name != "--update"):
-        updated, output = execute(path)
-        if "--update" in sys.argv:
+    update = "--update" in sys.argv
+    for path in [Path(name) for name in sys.argv[1:] if name != "--update"] or pages():
+        updated, output = execute(path, "linked" if update else None)
+        if update:
             path.write_text(updated, encoding="utf-8")
         else:
             print(output, end="")
