@@ -81,6 +81,7 @@ def residuals(
         (marks,) = ax.plot(x, mean, linestyle="", zorder=4, gid="bins", **style | {"ms": 6})
         sheet.keys += [(marks, name)] if name else []
     ax.axhline(0, color="0.4", linewidth=0.8, zorder=1)
+    sheet.space_ticks()
     if s + 1 < len(record.trial.branches):
         notes.append("The outcome is the reward plus the value carried back.")
     if any(part.rule.model.stage.learner is not None for part in parts):
@@ -96,6 +97,7 @@ def _bellman(result: Value, by: str, ax: Any) -> Any:
     if len(table) > _SUBJECTS:
         sheet.ax.hist(table["mean_residual"], _bins(table["mean_residual"]), **_BARS)
         sheet.ax.axvline(0, color="black", linewidth=0.8)
+        sheet.space_ticks()
         return sheet.finish(title, axis, "Subjects", notes)
     lead = "Decisions" if by == "time" else "Subject"
     rows = [
@@ -140,10 +142,10 @@ def bootstrap(
     lines = [sheet.ax.axvline(end, gid="interval", **line_style(1)) for end in ends]
     sheet.keys += [(line, "estimate"), (lines[0], "interval")]
     sheet.ax.set_xlim(limits(np.append(found, figures)))
-    sheet.ax.locator_params(axis="x", nbins=max(2, int(sheet.room / 55)))
-    notes = [f"{in_words(figures)}: {method(settings)}."]
-    if settings.interval in ("hybrid", "m-out-of-n", "adaptive"):
-        notes.append("This interval reflects the resamples' errors about the estimate.")
+    sheet.space_ticks()
+    notes = [f"{in_words(figures, figures[None])}: {method(settings)}."]
+    if settings.interval in ("hybrid", "m-out-of-n"):
+        notes.append("The interval is the percentiles' mirror image, about the estimate.")
     size, units = part.interval.resample_size, record.trial.problem.n_units
     if size is not None and size < units:
         notes.append(f"Each resample has {size:,} of the {units:,} units.")

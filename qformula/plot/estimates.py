@@ -31,7 +31,7 @@ def coefficients(
     *fits: Fit | Comparison | Sequence[Fit] | Mapping[str, Fit],
     stage: int | None = None,
     terms: str | Sequence[str] | None = None,
-    scale: str = "auto",
+    rescale: bool = True,
     ax: Any = None,
 ) -> Axes:
     """Coefficients with their intervals, and several fits' side by side.
@@ -44,13 +44,12 @@ def coefficients(
         By default, every stage.
     terms
         Which to show. By default, all but the intercept.
-    scale
-        ``"common"`` puts all terms on one axis, and ``"own"`` gives each its own scale around zero.
-        ``"auto"`` does that if one term's interval reaches 25 times as far as another's.
+    rescale
+        Whether a term over 20 times as large or small as the typical one is drawn multiplied by a
+        power of ten. Its label says so, and the printed numbers are always the table's.
     ax
         A matplotlib Axes to draw on. By default, a new figure's.
     """
-    require_choice("scale", scale, ("auto", "common", "own"))
     given: Any = fits[0] if len(fits) == 1 else fits
     if isinstance(given, Fit):
         record, table = given._record, given.tidy(stage)
@@ -76,7 +75,7 @@ def coefficients(
         Row(row["term"], _figures(row), _place(row), row.get("method", ""), row["term"], "aliased")
         for row in table.to_dict("records")
     ]
-    return forest(Sheet(ax), rows, "Coefficients", "Estimate", notes, scale=scale)
+    return forest(Sheet(ax), rows, "Coefficients", "Estimate", notes, rescale=rescale)
 
 
 def values(estimates: pd.DataFrame, *, ax: Any = None) -> Axes:
@@ -97,7 +96,8 @@ def values(estimates: pd.DataFrame, *, ax: Any = None) -> Axes:
     columns = set(estimates)
     if estimates.empty or not columns >= set(FIGURES) or not columns & {"regime", "treatment"}:
         raise QFormulaError(f"{usage}.")
-    records, reference = estimates.to_dict("records"), 0
+    records = estimates.to_dict("records")
+    reference: float | None = 0
     if "regime" not in columns:
         title, axis = "Main effects", "Difference in mean total reward"
         less = "{treatment}: {option} less {versus}"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from qformula.arrays import Floats
+from qformula.arrays import Floats, Ints
 from qformula.plot.sheet import (
     FONT,
     LINE,
@@ -24,7 +24,8 @@ from qformula.plot.sheet import (
 )
 
 _ROW = 13.0  # points
-_UNLIKE = 25  # with one row this many times as long as another, the shorter is a dot
+_UNLIKE = 20  # beside a row this many times as long, another is a dot
+_TIMES = "\N{MULTIPLICATION SIGN}"
 _WIDE = 380  # points: narrower plots leave out the column of numbers
 _RULE = {"color": "0.4", "linewidth": 0.8, "zorder": 1, "gid": "reference"}
 
@@ -32,10 +33,10 @@ _RULE = {"color": "0.4", "linewidth": 0.8, "zorder": 1, "gid": "reference"}
 @dataclass(frozen=True)
 class Row:
     label: str
-    figures: Sequence[float]  # the estimate, and its interval's ends
+    figures: Sequence[float] | Floats  # the estimate, and its interval's ends
     heading: str = ""
     series: str = ""
-    unit: object = None  # rows with the same unit always share a scale
+    unit: str = ""  # rows with the same unit always share a scale
     absent: str = "not estimated"
 
 
@@ -47,10 +48,12 @@ def limits(values: Floats) -> tuple[float, float]:
     return float(low - pad), float(high + pad)
 
 
-def in_words(figures: Sequence[float]) -> str:
-    """``0.21 (0.02, 0.40)``, to three digits of the interval's width."""
+def in_words(figures: Sequence[float] | Floats, among: Floats) -> str:
+    """``0.21 (0.02, 0.40)``, to three digits of a typical interval `among` (rows, 3) figures."""
     estimate, low, high = figures
-    size = high - low if 0 < high - low < np.inf else abs(estimate) or 1
+    widths, sizes = among[:, 2] - among[:, 1], np.abs(among[:, 0])
+    widths, sizes = widths[(widths > 0) & (widths < np.inf)], sizes[sizes > 0]
+    size = np.median(widths if len(widths) else sizes if len(sizes) else 1)
     largest = max(size, abs(estimate))
     decimals = int(np.clip(2 - np.floor(np.log10(max(size, largest * 1e-5))), 0, None))
     spec = f"z,.{decimals}f" if decimals <= 6 and largest < 1e7 else "z.2e"
@@ -64,17 +67,24 @@ def forest(
     axis: str,
     notes: Sequence[str],
     reference: float | None = 0,
-    scale: str = "auto",
+    rescale: bool = True,
 ) -> Any:
     """Draw rows from the top down. Neighbours with one label and different series share it."""
     ax, figures = sheet.ax, np.array([row.figures for row in rows], dtype=float)
-    divisors = _divisors(rows, figures, scale) if reference == 0 else None
-    drawn = figures if divisors is None else figures / divisors[:, None]
-    words = [row.absent if np.isnan(row.figures[0]) else in_words(row.figures) for row in rows]
-    numbered = divisors is not None or sheet.width >= _WIDE
-    size = FONT
+    units = np.unique([row.unit for row in rows], return_inverse=True)[1]
+    powers = _powers(units, figures) * rescale
+    drawn = figures * 10.0 ** powers[:, None]
+    rows = [
+        replace(row, label=f"{row.label} (drawn {_TIMES}{10.0**power:,g})") if power else row
+        for row, power in zip(rows, powers, strict=True)
+    ]
+    words = [
+        row.absent if np.isnan(row.figures[0]) else in_words(row.figures, figures[units == unit])
+        for row, unit in zip(rows, units, strict=True)
+    ]
+    numbered, size = sheet.width >= _WIDE, sheet.font
     y, ticks, headings, height = _arrange(sheet, rows, words if numbered else [], size)
-    while not sheet.own and height > (spare := 0.9 * sheet.height - 100) and size > 3:
+    while not sheet.own and height > (spare := 0.75 * sheet.height - 30) and size > 3:
         size = max(3, size * max(min(spare / height, 0.95), 0.7))
         y, ticks, headings, height = _arrange(sheet, rows, words if numbered else [], size)
 
@@ -83,7 +93,9 @@ def forest(
         own, style = np.array([row.series == name for row in rows]), points_style(i)
         ends, colour = np.clip(drawn[own, 1:], left, right), style["color"]
         ax.hlines(y[own], *ends.T, color=colour, linewidth=1.2, gid="intervals")
-        (dots,) = ax.plot(drawn[own, 0], y[own], linestyle="", gid="estimates", **style)
+        (dots,) = ax.plot(
+            drawn[own, 0], y[own], linestyle="", gid="estimates", **style | {"ms": size / 2}
+        )
         sheet.keys += [(dots, name)] if name else []
         for end, edge, caret in ((1, left, 4), (2, right, 5)):
             if len(far := y[own & np.isinf(drawn[:, end])]):
@@ -105,24 +117,23 @@ def forest(
     ax.set_yticks(list(ticks), list(ticks.values()), size=size, **LITERAL)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
-    ax.locator_params(axis="x", nbins=max(2, int(sheet.room / 55)))
-    if divisors is not None:
-        ax.set_xticks([0], ["0"])
-        notes = ["The scales differ: compare with zero, and read sizes on the right.", *notes]
+    sheet.space_ticks()
     sheet.room = sheet.width - 20 - max(measure(text, size) for text in ticks.values())
     return sheet.finish(title, axis, notes=notes, height=height + 6)
 
 
-def _divisors(rows: Sequence[Row], figures: Floats, scale: str) -> Floats | None:
-    """(rows,) how far each row's unit reaches from zero; None if all share the axis."""
-    reach: dict[object, float] = {}
-    for row, far in zip(rows, np.abs(np.where(np.isfinite(figures), figures, 0)), strict=True):
-        reach[row.unit] = max(reach.get(row.unit, 0), far.max())
-    # Without intervals, a short row is a small estimate, and no sign of another scale.
-    sizes = [reach[row.unit] for row in rows if row.figures[2] > row.figures[1]] or [0]
-    if scale == "common" or (scale == "auto" and max(sizes) <= _UNLIKE * min(sizes)):
-        return None
-    return np.array([reach[row.unit] or 1 for row in rows])
+def _powers(units: Ints, figures: Floats) -> Ints:
+    """(rows,) the power of ten that brings each row's unit near the typical row's size."""
+    reach = np.zeros(units.max() + 1)
+    np.maximum.at(reach, units, np.abs(np.where(np.isfinite(figures), figures, 0)).max(axis=1))
+    # Without an interval, a short row is a small estimate, and no sign of another scale.
+    known = (figures[:, 2] > figures[:, 1]) & (reach[units] > 0)
+    if not known.any():
+        return np.zeros(len(units), dtype=int)
+    sizes = np.log10(reach[units[known]])
+    gaps = np.zeros(len(reach))
+    gaps[units[known]] = np.quantile(sizes, 0.5, method="lower") - sizes
+    return np.where(np.abs(gaps) > np.log10(_UNLIKE), np.rint(gaps), 0).astype(int)[units]
 
 
 def _arrange(
@@ -130,7 +141,7 @@ def _arrange(
 ) -> tuple[Floats, dict[float, str], list[tuple[str, float, float]], float]:
     """Points from the top: of each row, label and heading, and of the end. Sets `sheet.room`."""
     step = _ROW * size / FONT
-    labels = {row.label: wrap(row.label, 0.34 * sheet.width, size, 4) for row in rows}
+    labels = {row.label: wrap(row.label, 0.34 * sheet.width, size, 5) for row in rows}
     beside = max((measure(text, size * SMALL / FONT) for text in words), default=0)
     sheet.room = sheet.width - 25 - beside - max(measure(text, size) for text in labels.values())
     y: list[float] = []
@@ -150,21 +161,23 @@ def _arrange(
 
 
 def curves(
-    sheet: Sheet, x: Floats, figures: Floats, names: Sequence[str], zero: bool, foot: float = 0
+    sheet: Sheet, x: Floats, figures: Floats, names: Mapping[int, str], zero: bool, foot: float = 0
 ) -> list[str]:
-    """Draw (curves, 3, points) estimates and ends, above a `foot` of the height that is left
-    empty. Returns any notes."""
-    ax, (low, high) = sheet.ax, limits(np.append(figures, 0 if zero else np.nan))
-    for i, (name, (estimate, *ends)) in enumerate(zip(names, figures, strict=True)):
-        style, shade = line_style(i), 0.25 / np.sqrt(len(names))
+    """Draw the named ones of (curves, 3, points) estimates and ends, above a `foot` of the height
+    that is left empty. Returns any notes."""
+    ax, figures = sheet.ax, figures[list(names)]
+    low, high = limits(np.append(figures, 0 if zero else np.nan))
+    for (i, name), (estimate, *ends) in zip(names.items(), figures, strict=True):
+        style: dict[str, Any] = {"color": "0.1"}
+        shade = 0.2 / np.sqrt(len(names))
+        if len(names) > 1:
+            style = {**line_style(i), **points_style(i), "markevery": (0.015 * (i % 8), 0.12)}
         band = np.clip(ends, low, high)
         ax.fill_between(x, *band, color=style["color"], alpha=shade, linewidth=0, gid="band")
-        if len(names) > 1:
-            style |= {**points_style(i), "markevery": (3 * i % 20, max(1, len(x) // 8))}
         (line,) = ax.plot(x, estimate, gid="estimates", **style)
         sheet.keys += [(line, name)] if name else []
     if zero:
         ax.axhline(0, **_RULE)
     ax.set(xlim=(x[0], x[-1]), ylim=(low - foot / (1 - foot) * (high - low), high))
-    ax.locator_params(axis="x", nbins=max(2, int(sheet.room / 55)))
+    sheet.space_ticks()
     return ["Where a band reaches the edge, it has no end."] if np.isinf(figures).any() else []

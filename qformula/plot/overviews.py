@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -47,7 +48,8 @@ def overview(result: Any) -> list[tuple[str, Figure]]:
     require(result, kinds, "overview() takes a fit, a comparison, values, or a learned policy")
     library("figure")
     if isinstance(result, pd.DataFrame):
-        return [("Estimates, with their intervals.", values(result, ax=WITHOUT_PYPLOT).figure)]
+        ax: Any = values(result, ax=WITHOUT_PYPLOT)
+        return [("Estimates, with their intervals.", ax.figure)]
     figures = []
     for caption, draw in _plans(result):
         # Typical values can combine into a patient for whom the formula is undefined.
@@ -70,7 +72,7 @@ def _plans(result: Fit | Comparison | Value | LearnedPolicy) -> Iterator[_Plan]:
         yield from _coefficients(result)
     elif isinstance(result, LearnedPolicy):
         for i in range(0, len(result.columns), 2):
-            pair = result.columns[i : i + 2]
+            pair: Any = result.columns[i : i + 2]
             yield f"The learned policy over {' and '.join(pair)}.", partial(rule, result, *pair)
     else:
         if isinstance(result, SequentialValue):
@@ -106,7 +108,7 @@ def _variables(fit: Fit, part: BranchRecord) -> list[str]:
     model, sample = part.rule.model, patients(fit._record, part)
     names = sample.columns if model.stage.learner is not None else tailoring_variables(model)
     most = max(2, _ROWS // len(model.options.values))
-    found = []
+    found: list[str] = []
     for name in names:
         if len(found) < 2 and 1 < sample.n_values(name, 2) <= most:
             found.append(name)
@@ -121,8 +123,8 @@ def _effects(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:
 
 def _rules(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:
     here, which = _where(part)
-    if len(pair := _variables(fit, part)) == 2:
-        yield f"{here}: the rule over {' and '.join(pair)}.", partial(rule, fit, *pair, **which)
+    for x, y in pairwise(_variables(fit, part)):
+        yield f"{here}: the rule over {x} and {y}.", partial(rule, fit, x, y, **which)
 
 
 def _checks(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:

@@ -53,7 +53,7 @@ def flow(fit: Fit, *, ax: Any = None) -> Axes:
     sheet = Sheet(ax, max(WIDTH, _COLUMN * max(map(len, stages))))
     sheet.room, size = sheet.width - 20, SMALL
     height = _draw(sheet, stages, size)
-    while not sheet.own and height > (spare := sheet.height - 90) and size > 2:
+    while not sheet.own and height > (spare := sheet.height - 6 * sheet.font) and size > 2:
         for artist in sheet.ax.findobj(lambda artist: artist.get_gid() == "flow"):
             artist.remove()
         size *= max(min(spare / height, 0.95), 0.7)
@@ -118,9 +118,9 @@ def _box(ax: Any, box: _Box, left: float, top: float, width: float, size: float)
     y = top + pad + height_of(heading, size)
     indent = max((measure(f"{count:,}", size) for _, count in box.counts), default=0) + pad
     for name, count in box.counts:
-        text = wrap(name, width - indent - 2 * pad, size)
+        text = wrap(name, width - indent - 3 * pad, size)
         ax.text(left + indent, y, f"{count:,}", ha="right", **style)
-        ax.text(left + indent + pad, y, text, **style)
+        ax.text(left + indent + 2 * pad, y, text, **style)
         y += height_of(text, size)
     outline = {"facecolor": box.shade, "edgecolor": "0.3", "linewidth": 0.8, "gid": "flow"}
     ax.add_patch(library("patches").Rectangle((left, top), width, y + pad / 2 - top, **outline))

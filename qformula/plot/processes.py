@@ -78,7 +78,7 @@ def value_by_state(
     if sweep is None or sweep.discrete:
         rows = [Row(*each) for each in zip(names or [""] * len(figures), figures, strict=True)]
         return forest(sheet, rows, found.title, axis, notes, 0 if differs else None)
-    notes = curves(sheet, sweep.positions, figures.T[None], [""], differs) + notes
+    notes = curves(sheet, sweep.positions, figures.T[None], {0: ""}, differs) + notes
     return sheet.finish(found.title, along, axis, notes)
 
 

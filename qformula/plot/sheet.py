@@ -5,7 +5,7 @@ All of a user's text passes through here, to be wrapped to the room that it has 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from textwrap import fill
 from typing import Any
 
@@ -110,50 +110,59 @@ class Sheet:
                 across, down = ax.figure.bbox.size * 72 / figure.dpi
                 self.width = across * sum(ratios[j] for j in slot.colspan) / sum(ratios)
                 self.height = down * len(slot.rowspan) / rows
-        self.room = self.width - 65  # for the plotting area: less a numeric axis and its label
+        # The panels of a crowded figure get smaller type.
+        self.font = (
+            FONT if self.own else FONT * max(0.65, min(1, self.width / 330, self.height / 260))
+        )
+        self.room = self.width - 7 * self.font  # for the plot: less a numeric axis and its label
         self.keys: list[tuple[Any, str]] = []  # the legend's handles and labels
         ax.spines[["top", "right"]].set_visible(False)
-        ax.tick_params(labelsize=FONT)
+        ax.tick_params(labelsize=self.font)
 
-    def key(self, text: str, **style: Any) -> None:
-        """Add a patch to the legend."""
-        self.keys.append((library("patches").Patch(**style), text))
+    def space_ticks(self) -> None:
+        """As many numbers along the bottom as there is room for."""
+        self.ax.locator_params(axis="x", nbins=max(2, int(self.room / self.font / 6)))
+
+    def key(self, text: str, *styles: Mapping[str, Any]) -> None:
+        """Add patches, side by side, to the legend."""
+        self.keys.append((tuple(library("patches").Patch(**style) for style in styles), text))
 
     def finish(
         self, title: str, x: str, y: str = "", notes: Iterable[str] = (), height: float = HEIGHT
     ) -> Any:
         """Label the plot, and return its Axes. `height` is the plotting area's, in a new figure."""
-        ax, room = self.ax, max(self.room, 60)
-        upright = max(height if self.own else self.height / 2, 60)
-        x, title = wrap(x, room, most=3), wrap(title, room, FONT + 1, most=4)
-        ax.set_xlabel(x, size=FONT, **LITERAL)
-        ax.set_ylabel(wrap(y, upright, most=2), size=FONT, **LITERAL)
-        legend = self._legend(room) if self.keys else 0
-        ax.set_title(title, loc="left", y=1, pad=6 + legend, size=FONT + 1, **LITERAL)
-        note = "\n".join(wrap(line, room, SMALL) for line in notes)
+        ax, room, font = self.ax, max(self.room, 60), self.font
+        small, upright = font * SMALL / FONT, max(height if self.own else 0.65 * self.height, 60)
+        x, title = wrap(x, room, font, 3), wrap(title, room, font + 1, 4)
+        ax.set_xlabel(x, size=font, **LITERAL)
+        ax.set_ylabel(wrap(y, upright, font, 2), size=font, **LITERAL)
+        legend = self._legend(room, small) if self.keys else 0
+        ax.set_title(title, loc="left", y=1, pad=6 + legend, size=font + 1, **LITERAL)
+        note = "\n".join(wrap(line, room, small) for line in notes)
         below = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points"}
-        ax.annotate(note, (0, 0), (0, -6), va="top", size=SMALL, gid="notes", **below, **LITERAL)
+        ax.annotate(note, (0, 0), (0, -6), va="top", size=small, gid="notes", **below, **LITERAL)
         if self.own:
-            words = height_of(title, FONT + 1) + height_of(x, FONT) + height_of(note, SMALL)
+            words = height_of(title, font + 1) + height_of(x, font) + height_of(note, small)
             ax.figure.set_figheight((height + words + legend + 45) / 72)
         return ax
 
-    def _legend(self, room: float) -> float:
+    def _legend(self, room: float, size: float) -> float:
         """Between the title and the plot, where it hides no data. Returns its height."""
-        handle = 5.5 * SMALL  # with its padding
-        labels: Sequence[str] = [wrap(text, room - handle, SMALL, 3) for _, text in self.keys]
-        widest = max(measure(text, SMALL) for text in labels) + handle
+        handle = 6 * size  # with its padding
+        labels = [wrap(text, room - handle, size, 3) for _, text in self.keys]
+        widest = max(measure(text, size) for text in labels) + handle
         legend = self.ax.legend(
             [key for key, _ in self.keys],
             ["key"] * len(labels),  # matplotlib drops a label that starts with an underscore
             loc="lower left",
             bbox_to_anchor=(0, 1),
             ncols=max(1, int(room / widest)),
-            fontsize=SMALL,
+            fontsize=size,
+            handler_map={tuple: library("legend_handler").HandlerTuple(None, pad=0)},
             frameon=False,
             borderpad=0,
             borderaxespad=0.4,
-            handlelength=2.8,
+            handlelength=3.6,
             handleheight=1.2,
             columnspacing=1.5,
             labelspacing=0.3,

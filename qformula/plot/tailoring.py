@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from qformula.arrays import Floats, Ints, Mask
-from qformula.errors import QFormulaError, listing, located, people, suggestion
+from qformula.errors import QFormulaError, listing, located, suggestion
 from qformula.fit import Fit
 from qformula.formula.table import Table
 from qformula.formula.values import label
 from qformula.plot.intervals import Row, curves, forest
 from qformula.plot.sheet import (
-    FONT,
     HEIGHT,
     LITERAL,
     Sheet,
@@ -112,6 +111,8 @@ def effect(
     if tested:
         each = "each value" if len(figures) == 2 else "each value and pair of options"
         notes.insert(0, f"Intervals are {percent(level)}, for {each} on its own.")
+    if np.isnan(figures[shown, 0]).any() or (options is None and len(shown) + 1 < len(figures)):
+        notes.insert(0, "Nothing is drawn where an option is not allowed, or not identified.")
     if along not in tailoring_variables(model) and model.stage.learner is None:
         notes.insert(0, f"{along} is in no tailoring term.")
     quantity = "probability" if model.stage.family == "binomial" else "mean outcome"
@@ -126,8 +127,8 @@ def effect(
             heading = f"{along} = {label(value)}" + (f": {verdict}" if tested else "")
             rows += [Row(names[i], figures[i, :, j], heading) for i in shown]
         return forest(sheet, rows, title, axis, notes)
-    labels = [names[i] for i in shown] if len(shown) > 1 else [""]
-    notes = curves(sheet, sweep.positions, figures[shown], labels, True, _FOOT) + notes
+    labels = {i: names[i] if len(shown) > 1 else "" for i in shown}
+    notes = curves(sheet, sweep.positions, figures, labels, True, _FOOT) + notes
     _strip(sheet, sweep, best, decisive if tested else best >= 0, names, tested)
     return sheet.finish(title, along, axis, notes)
 
@@ -136,11 +137,10 @@ def _strip(
     sheet: Sheet, sweep: Sweep, best: Ints, marked: Mask, names: Sequence[str], tested: bool
 ) -> None:
     """Along the foot of the plot: which option is decisively best, if any."""
-    x, start = sweep.positions, 0
-    edges = np.r_[x[0], (x[1:] + x[:-1]) / 2, x[-1]]
+    edges, start = _edges(sweep.positions, _span(sweep)), 0
     winners = np.where(marked, best, -1)
     styles = {i: area_style(i) for i in winners}
-    styles[-1] = {"facecolor": "white", "edgecolor": "0.25", "linewidth": 0.6}
+    styles[-1] = {"facecolor": "0.93", "edgecolor": "0.25", "linewidth": 0.6}
     for winner, run in groupby(winners):
         end = start + len(list(run))
         kind = "undecided" if winner < 0 else "decisive" if tested else "best"
@@ -148,7 +148,7 @@ def _strip(
         start = end
     for i in np.unique(winners):
         verdict = f"{names[i]} {'is decisively' if tested else 'looks'} best"
-        sheet.key(verdict if i >= 0 else "undecided", **styles[i])
+        sheet.key(verdict if i >= 0 else "undecided", styles[i])
 
 
 def rule(
@@ -203,6 +203,11 @@ def rule(
             advice = recommend([part.rule], Table(grid.frame()), level)
         else:
             advice = result.recommend(grid.frame())
+        if advice["not_ruled_out"].isna().all():
+            raise QFormulaError(
+                "The rule gives nothing on this map: nobody like this is eligible, or the data"
+                f" identify no option. {' '.join(held(grid))} Choose other values with at=."
+            )
     tested = bool(advice["conf_low"].notna().any())
     if isinstance(result, Fit):
         notes = _assumptions(record, part, tested)
@@ -216,29 +221,29 @@ def rule(
     shape = len(across.values), len(up.values)
     best, decisive = (found.reshape(shape) for found in verdicts(advice, options))
     for i in np.unique(best[best >= 0]):
-        _region(sheet, across, up, best == i, f"best {i}", area_style(i, strong=not tested))
-        _region(sheet, across, up, (best == i) & decisive, f"decisive {i}", area_style(i))
-        sheet.key(options.describe(i), **area_style(i))
+        styles = []
+        for sure in (True, False):
+            if (inside := (best == i) & (decisive == sure)).any():
+                styles.append(area_style(i, sure or not tested))
+                name = f"{options.describe(i)}: {'decisive' if sure else 'undecided'}"
+                _region(sheet, across, up, inside, name, styles[-1])
+        sheet.key(options.describe(i), *styles)
+    title = f"{here}: the best option" + " (pale where undecided)" * tested
     if tested:
-        sheet.key("pale: undecided", **area_style(max(best.max(), 0), strong=False))
-        notes.insert(0, f"Filled where decisive, at the {percent(level)} level for each point.")
+        notes.insert(
+            0, f"Filled where decisive: every rival is ruled out, at the {percent(level)} level."
+        )
     if (best < 0).any():
         notes.insert(0, "Blank where the rule gives nothing: not eligible, or not identified.")
     support = _support(sheet, across, up, counted=isinstance(result, Fit) or data is not None)
-    if not isinstance(result, Fit):
-        support = support.replace("people", "states").replace("person", "state")
     height = _frame(sheet, across, up, HEIGHT * (1.2 if y else 0.3))
-    return sheet.finish(
-        f"{here}: the best option", x, y or "", [support, *held(grid), *notes], height
-    )
+    return sheet.finish(title, x, y or "", [support, *held(grid), *notes], height)
 
 
 def _region(
     sheet: Sheet, across: Sweep, up: Sweep, inside: Mask, name: str, style: Mapping[str, Any]
 ) -> None:
     """Fill the part of the (across, up) grid that is `inside`. A label's cell is a unit wide."""
-    if not inside.any():
-        return
     sides = []
     for axis, sweep in enumerate((across, up)):
         halves = [-0.4999, 0.4999] if sweep.discrete else [0]
@@ -249,49 +254,63 @@ def _region(
     sheet.ax.add_patch(library("patches").PathPatch(contours.get_paths()[0], gid=name, **style))
 
 
-def _edges(sweep: Sweep) -> Floats:
-    if sweep.discrete:
-        return np.arange(len(sweep.values) + 1) - 0.5
-    return np.linspace(sweep.values[0], sweep.values[-1], _BINS + 1)
+def _span(sweep: Sweep) -> Floats:
+    return sweep.positions[[0, -1]] + np.array([-0.5, 0.5]) * sweep.discrete
+
+
+def _edges(points: Floats, span: Floats) -> Floats:
+    """Of the cells that are nearest to each of some points in order."""
+    return np.r_[span[0], (points[1:] + points[:-1]) / 2, span[1]]
+
+
+def _bins(sweep: Sweep) -> Floats:
+    """Their middles. Equal bins would split a short scale of whole numbers unevenly."""
+    low, high = _span(sweep)
+    whole = np.array_equal(sweep.seen, np.rint(sweep.seen), equal_nan=True)
+    if sweep.discrete or (whole and 1 <= high - low <= 2 * _BINS):
+        return np.arange(np.ceil(low), np.floor(high) + 1)
+    return low + (high - low) * (np.arange(_BINS) + 0.5) / _BINS
 
 
 def _support(sheet: Sheet, across: Sweep, up: Sweep, counted: bool) -> str:
     """A circle for each bin that holds data, so that no one's own values are drawn."""
-    edges = _edges(across), _edges(up)
+    x, y = _bins(across), _bins(up)
+    edges = _edges(x, _span(across)), _edges(y, _span(up))
     known = ~np.isnan(across.seen + up.seen)
     counts = np.histogram2d(across.seen[known], up.seen[known], edges)[0]
     i, j = np.nonzero(counts)
-    x, y = ((side[1:] + side[:-1]) / 2 for side in edges)
     areas = 130 * counts[i, j] / max(counts.max(), 1) if counted else 16
-    sheet.ax.scatter(x[i], y[j], areas, "black", edgecolors="white", linewidths=0.5, gid="support")
+    ring = {"edgecolors": "white", "linewidths": 0.5, "clip_on": False, "zorder": 3}
+    sheet.ax.scatter(x[i], y[j], areas, "black", gid="support", **ring)
     if not counted:
         return "Dots mark where the log has many states."
     off = int(known.sum() - counts.sum())
-    return f"Circles' areas count the data, up to {people(int(counts.max()))}" + (
+    return f"Circles' areas count the data, up to {counts.max():,.0f}" + (
         f"; {off:,} off the map." if off else "."
     )
 
 
 def _frame(sheet: Sheet, across: Sweep, up: Sweep, height: float) -> float:
     """Set the limits and any labels' ticks. Returns the height that they need."""
-    ax = sheet.ax
-    ax.set(xlim=_edges(across)[[0, -1]], ylim=_edges(up)[[0, -1]])
+    ax, size = sheet.ax, sheet.font
+    ax.set(xlim=_span(across), ylim=_span(up))
     ax.spines[:].set_visible(True)
-    if up.discrete:
-        names = [wrap(label(value), sheet.width / 4, most=2) for value in up.values]
-        height = max(height, len(names) * max(height_of(name, FONT) for name in names))
-        ax.set_yticks(up.positions[: len(names) * bool(up.name)])
-        ax.set_yticklabels(names if up.name else [], **LITERAL)
-        sheet.room = sheet.width - 45 - max(measure(name, FONT) for name in names)
+    if not up.name:
+        ax.set_yticks([])
+    elif up.discrete:
+        names = [wrap(label(value), sheet.width / 4, size, 2) for value in up.values]
+        height = max(height, len(names) * max(height_of(name, size) for name in names))
+        ax.set_yticks(up.positions, names, **LITERAL)
+        sheet.room = sheet.width - 45 - max(measure(name, size) for name in names)
     if not across.discrete:
-        ax.locator_params(axis="x", nbins=max(2, int(sheet.room / 55)))
+        sheet.space_ticks()
         return height
-    cell, names = sheet.room / len(across.values), [label(value) for value in across.values]
-    if cell > 50 or all(measure(name, FONT) < cell - 2 for name in names):
-        ax.set_xticks(across.positions, [wrap(name, cell - 2, most=3) for name in names], **LITERAL)
+    cell, names = sheet.room / len(across.values) - 2, [label(value) for value in across.values]
+    if all(measure(word, size) < cell for name in names for word in name.split()):
+        ax.set_xticks(across.positions, [wrap(name, cell, size, 4) for name in names], **LITERAL)
         return height
-    size = min(FONT, 0.85 * cell)
-    names = [wrap(name, 90, size, 1) for name in names]
+    size = max(2, min(size, cell))
+    names = [wrap(name, 100, size, 1 + (cell > 3 * size)) for name in names]
     ax.set_xticks(across.positions, names, rotation=90, size=size, **LITERAL)
     return height + max(measure(name, size) for name in names)
 
