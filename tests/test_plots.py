@@ -49,7 +49,7 @@ def trial():
     }, index=np.arange(n)[::-1])  # fmt: skip
     talk = (data.A2 == "talk") * (1 - data.R) * (data.x + data.z + 2 * (data.g == "c"))
     data["y"] = data.x * data.A1 / 2 + talk + (data.B == "r") * data.x + rng.normal(size=n)
-    data["event"] = (data.y > 0) * 1
+    data["event"] = (talk + rng.normal(size=n) > 0) * 1
     data.attrs["provenance"] = "simulated (test)"
     return data
 
@@ -174,6 +174,15 @@ def test_the_effect_by_a_factor(fit):
     assert "g = a: undecided" in words(ax) and "g = c: A2 = talk is decisively best" in words(ax)
 
 
+def test_nothing_is_drawn_for_patients_who_would_not_be_eligible(trial):
+    fit = qf.qlearn([qf.Stage("y ~ A1 * (x + z)", "A1", eligible="x > z & !is.na(A1)")], trial)
+    ax = plot.effect(fit, "x", at={"z": 0}, ax=axes())
+    x, y = marked(ax, "estimates")[0].get_data()
+    assert np.isnan(y).tolist() == (x <= 0).tolist() and "commonest" not in words(ax)
+    with pytest.raises(qf.QFormulaError, match="Choose other values with at="):
+        plot.rule(fit, "x", at={"z": 10})
+
+
 def regions(ax, points):
     """Which region each point is in. Outlines nest, so a point in a hole is inside two."""
     found = np.full(len(points), "", dtype=object)
@@ -211,6 +220,10 @@ def test_a_policys_map_needs_no_log(world):
     for data in (None, world[1]):
         ax = plot.rule(policy, "x1", "x2", at={"x1": x, "x2": x}, data=data, ax=axes())
         assert regions(ax, points) == wanted and words(ax).count("SIMULATED") == 1
+    log = world[1].assign(k=np.random.default_rng(1).integers(0, 3, len(world[1])))
+    coded = qf.learn_policy(replace(world[0], formula="reward ~ action * (x1 + x2 + k)"), log)
+    ticks = plot.rule(coded, "k", ax=axes()).get_xticklabels()
+    assert [tick.get_text() for tick in ticks] == ["0", "1", "2"]
     limits = plot.rule(policy, "x1", ax=axes()).get_xlim()
     assert_allclose(limits, world[1].x1.quantile([0.01, 0.99]), atol=0.4)
 
@@ -373,6 +386,7 @@ def test_overviews_are_readable_and_labelled_and_draw_no_individuals(trial, fit,
         (fit, 8),
         (qf.qlearn([STAGES[0], learner], trial, carry="observed", rng=1), 8),
         (qf.qlearn([qf.Stage("y ~ A2", "A2")], trial, interval="m-out-of-n", n_boot=50), 4),
+        (qf.qlearn([qf.Stage("I(y * 1e9) ~ B * x", "B")], trial), 4),
         (qf.compare(fit, qf.qlearn(STAGES, trial, interval=None), stage=1), 1),
         (qf.sequential_value(*world), 4),
         (qf.evaluate_policy(*episodes, tabular.policy), 2),

@@ -27,6 +27,7 @@ from qformula.results.record import BranchRecord
 from qformula.results.tailoring import tailoring_variables
 from qformula.sequential import SequentialValue
 from qformula.trial.stage import place
+from qformula.values.estimates import Estimates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -44,12 +45,9 @@ def overview(result: Any) -> list[tuple[str, Figure]]:
     result
         A fit, a comparison, regimes' values, a policy's value, SAVE's result or a learned policy.
     """
-    kinds = Fit | Comparison | pd.DataFrame | Value | LearnedPolicy
+    kinds = Fit | Comparison | Estimates | Value | LearnedPolicy
     require(result, kinds, "overview() takes a fit, a comparison, values, or a learned policy")
     library("figure")
-    if isinstance(result, pd.DataFrame):
-        ax: Any = values(result, ax=WITHOUT_PYPLOT)
-        return [("Estimates, with their intervals.", ax.figure)]
     figures = []
     for caption, draw in _plans(result):
         # Typical values can combine into a patient for whom the formula is undefined.
@@ -60,7 +58,7 @@ def overview(result: Any) -> list[tuple[str, Figure]]:
     return figures
 
 
-def _plans(result: Fit | Comparison | Value | LearnedPolicy) -> Iterator[_Plan]:
+def _plans(result: Fit | Comparison | Estimates | Value | LearnedPolicy) -> Iterator[_Plan]:
     """The most useful come first, since a long list is cut short."""
     if isinstance(result, Fit):
         yield "The flow of people through the trial.", partial(flow, result)
@@ -70,6 +68,10 @@ def _plans(result: Fit | Comparison | Value | LearnedPolicy) -> Iterator[_Plan]:
                 yield from plans(result, part)
     elif isinstance(result, Comparison):
         yield from _coefficients(result)
+    elif isinstance(result, Estimates):
+        first = Estimates.of(dict(result.head(_ROWS)), result._notes, result.attrs["level"])
+        which = f": the first {_ROWS} of {len(result):,}" if len(result) > _ROWS else ""
+        yield f"Estimates, with their intervals{which}.", partial(values, first)
     elif isinstance(result, LearnedPolicy):
         for i in range(0, len(result.columns), 2):
             pair: Any = result.columns[i : i + 2]
@@ -77,14 +79,15 @@ def _plans(result: Fit | Comparison | Value | LearnedPolicy) -> Iterator[_Plan]:
     else:
         if isinstance(result, SequentialValue):
             yield "Each block's estimate, and the pooled value.", partial(blocks, result)
-        for name in logged_states(result).columns[:4]:
+        sample = logged_states(result)
+        for name in [name for name in sample.columns if sample.n_values(name) <= _ROWS][:4]:
             yield f"The value by {name}.", partial(value_by_state, result, name)
         yield "Mean Bellman residuals over time.", partial(residuals, result)
 
 
 def _coefficients(result: Fit | Comparison) -> Iterator[_Plan]:
     table = result.tidy().query("term != 'Intercept'")
-    if len(table) <= _ROWS:
+    if 0 < len(table) <= _ROWS:
         yield "Coefficients, without the intercept.", partial(coefficients, result)
         return
     for stage, rows in table.groupby("stage"):
@@ -110,7 +113,7 @@ def _variables(fit: Fit, part: BranchRecord) -> list[str]:
     most = max(2, _ROWS // len(model.options.values))
     found: list[str] = []
     for name in names:
-        if len(found) < 2 and 1 < sample.n_values(name, 2) <= most:
+        if len(found) < 2 and 1 < sample.n_values(name) <= most:
             found.append(name)
     return found
 

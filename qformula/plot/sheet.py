@@ -42,8 +42,8 @@ def line_style(i: int) -> dict[str, Any]:
 def area_style(i: int, strong: bool = True) -> dict[str, Any]:
     rgba, colour = library("colors").to_rgba, _COLOURS[i % len(_COLOURS)]
     return {
-        "facecolor": rgba(colour, 0.4) if strong else "white",
-        "edgecolor": "0.25" if strong else "0.75",
+        "facecolor": rgba(colour, 0.45 if strong else 0.07),
+        "edgecolor": "0.25" if strong else "0.68",
         "hatch": _HATCHES[i % len(_HATCHES)] * (3 + i // len(_HATCHES)),
         "linewidth": 0.6,
     }
@@ -136,7 +136,10 @@ class Sheet:
         x, title = wrap(x, room, font, 3), wrap(title, room, font + 1, 4)
         ax.set_xlabel(x, size=font, **LITERAL)
         ax.set_ylabel(wrap(y, upright, font, 2), size=font, **LITERAL)
-        legend = self._legend(room, small) if self.keys else 0
+        numbers = ax.yaxis.get_major_formatter()
+        numbers.set_locs(ax.get_yticks())
+        legend = 1.4 * font * bool(numbers.get_offset())  # such as 1e9, above the axis
+        legend += self._legend(room, small, legend) if self.keys else 0
         ax.set_title(title, loc="left", y=1, pad=6 + legend, size=font + 1, **LITERAL)
         note = "\n".join(wrap(line, room, small) for line in notes)
         below = {"xycoords": ("axes fraction", ax.xaxis.label), "textcoords": "offset points"}
@@ -146,16 +149,18 @@ class Sheet:
             ax.figure.set_figheight((height + words + legend + 45) / 72)
         return ax
 
-    def _legend(self, room: float, size: float) -> float:
+    def _legend(self, room: float, size: float, lift: float) -> float:
         """Between the title and the plot, where it hides no data. Returns its height."""
         handle = 6 * size  # with its padding
         labels = [wrap(text, room - handle, size, 3) for _, text in self.keys]
         widest = max(measure(text, size) for text in labels) + handle
+        above = library("transforms").offset_copy(self.ax.transAxes, self.ax.figure, 0, lift / 72)
         legend = self.ax.legend(
             [key for key, _ in self.keys],
             ["key"] * len(labels),  # matplotlib drops a label that starts with an underscore
             loc="lower left",
             bbox_to_anchor=(0, 1),
+            bbox_transform=above,
             ncols=max(1, int(room / widest)),
             fontsize=size,
             handler_map={tuple: library("legend_handler").HandlerTuple(None, pad=0)},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -52,6 +53,7 @@ STEPS = 201
 _FOOT = 0.07  # of the height, for the strip that shows the best option
 _BINS = 14
 _LISTED = 6
+_UNDECIDED = -2
 _WORK = 3e7  # cells of resamples that a map's intervals may read, unless it would be too coarse
 
 
@@ -112,7 +114,7 @@ def effect(
         each = "each value" if len(figures) == 2 else "each value and pair of options"
         notes.insert(0, f"Intervals are {percent(level)}, for {each} on its own.")
     if np.isnan(figures[shown, 0]).any() or (options is None and len(shown) + 1 < len(figures)):
-        notes.insert(0, "Nothing is drawn where an option is not allowed, or not identified.")
+        notes.insert(0, "Nothing is drawn where an option is not on offer, or not identified.")
     if along not in tailoring_variables(model) and model.stage.learner is None:
         notes.insert(0, f"{along} is in no tailoring term.")
     quantity = "probability" if model.stage.family == "binomial" else "mean outcome"
@@ -138,17 +140,19 @@ def _strip(
 ) -> None:
     """Along the foot of the plot: which option is decisively best, if any."""
     edges, start = _edges(sweep.positions, _span(sweep)), 0
-    winners = np.where(marked, best, -1)
-    styles = {i: area_style(i) for i in winners}
-    styles[-1] = {"facecolor": "0.93", "edgecolor": "0.25", "linewidth": 0.6}
+    winners = np.where(marked | (best < 0), best, _UNDECIDED)
+    styles = {i: area_style(i, tested) for i in np.unique(winners[winners >= 0])}
+    if _UNDECIDED in winners:
+        styles[_UNDECIDED] = {"facecolor": "0.93", "edgecolor": "0.25", "linewidth": 0.6}
     for winner, run in groupby(winners):
         end = start + len(list(run))
         kind = "undecided" if winner < 0 else "decisive" if tested else "best"
-        sheet.ax.axvspan(edges[start], edges[end], 0, _FOOT, gid=kind, **styles[winner])
+        if winner in styles:
+            sheet.ax.axvspan(edges[start], edges[end], 0, _FOOT, gid=kind, **styles[winner])
         start = end
-    for i in np.unique(winners):
+    for i, style in styles.items():
         verdict = f"{names[i]} {'is decisively' if tested else 'looks'} best"
-        sheet.key(verdict if i >= 0 else "undecided", styles[i])
+        sheet.key(verdict if i >= 0 else "undecided", style)
 
 
 def rule(
@@ -197,7 +201,7 @@ def rule(
         sample = Sample(neighbourhoods(result._adviser.atlas, design), result.columns, design)
         here, options, steps, level = "Learned policy", result.options, 70, result._adviser.level
     with located(here):
-        sample = sample if data is None else Sample(states(data), sample.columns, sample.design)
+        sample = sample if data is None else replace(sample, table=states(data))
         grid = sample.profiles(axes, at, STEPS if y is None else steps)
         if isinstance(result, Fit):
             advice = recommend([part.rule], Table(grid.frame()), level)
@@ -224,7 +228,7 @@ def rule(
         styles = []
         for sure in (True, False):
             if (inside := (best == i) & (decisive == sure)).any():
-                styles.append(area_style(i, sure or not tested))
+                styles.append(area_style(i, sure))
                 name = f"{options.describe(i)}: {'decisive' if sure else 'undecided'}"
                 _region(sheet, across, up, inside, name, styles[-1])
         sheet.key(options.describe(i), *styles)
@@ -235,9 +239,10 @@ def rule(
         )
     if (best < 0).any():
         notes.insert(0, "Blank where the rule gives nothing: not eligible, or not identified.")
-    support = _support(sheet, across, up, counted=isinstance(result, Fit) or data is not None)
+    counted = isinstance(result, Fit) or data is not None
+    notes = [_support(sheet, across, up, counted), *held(grid, counted), *notes]
     height = _frame(sheet, across, up, HEIGHT * (1.2 if y else 0.3))
-    return sheet.finish(title, x, y or "", [support, *held(grid), *notes], height)
+    return sheet.finish(title, x, y or "", notes, height)
 
 
 def _region(
@@ -315,12 +320,12 @@ def _frame(sheet: Sheet, across: Sweep, up: Sweep, height: float) -> float:
     return height + max(measure(name, size) for name in names)
 
 
-def held(grid: Profiles) -> list[str]:
-    """Say where the covariates that are not on an axis are held."""
-    notes = []
-    for lead, chosen in (("Held at", True), ("Held at the median or commonest value:", False)):
+def held(grid: Profiles, counted: bool = True) -> list[str]:
+    """Say where the covariates that are not on an axis are held. Medians need `counted` rows."""
+    notes, typical = [], "the median or commonest value" if counted else "values from the log"
+    for lead, chosen in (("Held at", True), (f"Held at {typical}:", False)):
         pairs = [
-            f"{name} = {f'{value:.6g}' if isinstance(value, float) else value}"
+            f"{name} = {f'{value:.6g}' if isinstance(value, float) and not chosen else label(value)}"
             for name, value in grid.held.items()
             if (name in grid.chosen) == chosen
         ]

@@ -47,7 +47,9 @@ def _branch(part: BranchRecord) -> BranchFlow:
     counted = [("fitted", total(groups, "fitted"))]
     for name, fates in (("predicted", ("predicted", "imputed")), ("dropped", ("dropped",))):
         counted += _reasons((g for g in groups if g.fate in fates), f"{name}: ")
-    counted += _reasons((g for g in groups if g.fate == "reweighted"), "dropped, and reweighted: ")
+    counted += _reasons(
+        (g for g in groups if g.fate == "reweighted"), "dropped, with others weighted up: "
+    )
     received += [("not recorded", missing)] if missing else []
     return BranchFlow(model.stage.eligible, total(groups), received, counted)
 

@@ -12,6 +12,7 @@ import pandas as pd
 from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import QFormulaError, suggestion
 from qformula.formula.design import Design
+from qformula.formula.evaluate import _DECLARES_FACTOR
 from qformula.formula.syntax import Call, Name
 from qformula.formula.table import Table, conform
 from qformula.formula.values import as_factor, is_missing, label, numbers
@@ -44,12 +45,13 @@ class Profiles:
     sweeps: list[Sweep]
     held: dict[str, Any]
     chosen: set[str]  # those of `held` that the user set
+    unsaid: dict[str, Any]  # needed to tell who is eligible, but no part of a profile
 
     def frame(self) -> pd.DataFrame:
         """A row for each combination; the last sweep varies fastest."""
         grid = pd.MultiIndex.from_product([sweep.values for sweep in self.sweeps])
         swept = {sweep.name: grid.get_level_values(j) for j, sweep in enumerate(self.sweeps)}
-        return pd.DataFrame({**swept, **self.held})
+        return pd.DataFrame({**swept, **self.held, **self.unsaid})
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Sample:
     table: Table
     columns: Sequence[str]
     design: Design
+    treatments: Sequence[str] = ()  # those that `eligible` reads
 
     def profiles(self, names: Sequence[str], at: Mapping[str, Any] | None, steps: int) -> Profiles:
         """`at` may list values for those in `names`, and give one for any other column."""
@@ -80,11 +83,12 @@ class Sample:
             for name in self.columns
             if name not in names
         }
-        return Profiles([self._sweep(n, given.get(n), steps) for n in names], held, set(given))
+        sweeps = [self._sweep(name, given.get(name), steps) for name in names]
+        return Profiles(sweeps, held, set(given), {t: self._typical(t) for t in self.treatments})
 
-    def n_values(self, name: str, steps: int) -> int:
-        """How many values a sweep would give a column."""
-        return len(self._sweep(name, None, steps).values) if len(self._known(name)) else 0
+    def n_values(self, name: str) -> int:
+        """How many labels a sweep would give a column; two if it is continuous."""
+        return len(self._sweep(name, None, 2).values) if len(self._known(name)) else 0
 
     def _known(self, name: str) -> Ints:
         return np.flatnonzero(~is_missing(self.table[name]))
@@ -133,33 +137,30 @@ def _levels(design: Design, name: str) -> tuple[str, ...]:
     """A column's levels, if the formula declares it a factor."""
     for variable in design.variables:
         node = variable.node
-        declares = isinstance(node, Call) and node.function in (
-            "factor",
-            "as.factor",
-            "ordered",
-            "C",
-        )
-        if declares and isinstance(node, Call) and node.args[:1] == (Name(name),):
+        if isinstance(node, Call) and node.function in _DECLARES_FACTOR and Name(name) in node.args:
             return variable.levels
     return ()
 
 
 def patients(record: Record, part: BranchRecord) -> Sample:
     """Those in a branch's regression. Tailoring variables lead the columns."""
-    model = part.rule.model
-    columns = [c for c in model.columns if c not in model.options.treatments]
+    model, treatments = part.rule.model, part.rule.model.options.treatments
+    columns = [name for name in model.columns if name not in treatments]
     deciding = [name for name in part.rule.gate.columns if name in record.trial.table]
-    if set(deciding).intersection(columns):  # a profile may then turn out not to be eligible
-        columns += deciding
+    if set(deciding).isdisjoint(columns):  # then every profile is taken to be eligible
+        deciding = []
+    names = dict.fromkeys([*tailoring_variables(model), *columns, *deciding])
+    read = [name for name in treatments if name in names]
     table = record.trial.table.subset(np.flatnonzero(part.branch.fitted))
-    return Sample(table, list(dict.fromkeys([*tailoring_variables(model), *columns])), model.design)
+    return Sample(table, [name for name in names if name not in read], model.design, read)
 
 
 def neighbourhoods(atlas: Atlas, design: Design) -> Table:
     """What a learned policy remembers of its log's states: the centres of small groups."""
     space, frame = atlas.space, {}
     centres = atlas.centres.data * space.scale + space._low
-    for (name, seen), x in zip(space._columns.items(), centres.T, strict=False):
+    short = (space._low % 1 == 0) & np.isin(space._high - space._low, range(_FEW))
+    for (name, seen), x, is_short in zip(space._columns.items(), centres.T, short, strict=False):
         if "levels" in seen:
             codes = np.maximum(np.rint(x).astype(int), -1)
             frame[name] = pd.Categorical.from_codes(codes, seen["levels"], seen["ordered"])
@@ -168,6 +169,8 @@ def neighbourhoods(atlas: Atlas, design: Design) -> Table:
         elif levels := _levels(design, name):
             known = pd.to_numeric(pd.Series(levels), errors="coerce").dropna().to_numpy()
             frame[name] = known[np.abs(x[:, None] - known).argmin(axis=1)] if len(known) else x
+        elif is_short and np.isclose(x, np.rint(x)).mean() > 0.5:  # codes, which some groups mix
+            frame[name] = np.rint(x)
         else:  # without rounding error, a column of few values is still one
             frame[name] = np.round(x, 9 - int(np.log10(np.abs(x).max() or 1)))
     return Table(pd.DataFrame(frame))

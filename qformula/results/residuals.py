@@ -9,6 +9,7 @@ from qformula.trial.model import choices
 
 _BINS = 20
 _PER_BIN = 10
+_ROUNDING = 1e-12
 
 
 def residuals(record: Record, stage: object) -> pd.DataFrame:
@@ -29,9 +30,11 @@ def _columns(record: Record, part: BranchRecord) -> dict[str, np.ndarray]:
     # The engine's target is signed so that more is better, and has the offset taken off.
     target = rule.sign * record.point.target(part.key, slice(None))[0, rows]
     fitted = rule.means(found, *own)[0]
+    residual = target + found.design.offset[own] - fitted
+    residual[np.abs(residual) <= _ROUNDING * np.abs(fitted).max()] = 0  # or it looks like a pattern
     return {
         "fitted": fitted,
-        "residual": target + found.design.offset[own] - fitted,
+        "residual": residual,
         "weight": record.regression_weights(part)[rows],
     }
 
@@ -44,7 +47,7 @@ def binned(table: pd.DataFrame) -> pd.DataFrame:
     table = table[table["weight"] > 0]
     fitted, residual, weight = table[["fitted", "residual", "weight"]].to_numpy().T
     ordered, size = np.sort(fitted), max(_PER_BIN, len(table) // _BINS)
-    rounding = 1e-12 * np.abs(fitted).max()
+    rounding = _ROUNDING * np.abs(fitted).max()
     edges, start = [], 0
     while start + size < len(table):
         edge = ordered[start + size - 1] + rounding
