@@ -1,11 +1,12 @@
 """Plots of results. Each takes ``ax=`` and returns it; matplotlib is imported on the first call."""
 
 from qformula.plot.diagnostics import bootstrap, residuals, thresholds
+from qformula.plot.effects import effect
 from qformula.plot.estimates import coefficients, coverage, values
 from qformula.plot.overviews import overview
 from qformula.plot.people import flow
 from qformula.plot.processes import blocks, value_by_state
-from qformula.plot.tailoring import effect, rule
+from qformula.plot.rules import rule
 
 __all__ = [
     "blocks",

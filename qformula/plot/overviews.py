@@ -13,11 +13,12 @@ import pandas as pd
 from qformula.errors import QFormulaError
 from qformula.fit import Fit
 from qformula.plot.diagnostics import bootstrap, residuals
+from qformula.plot.effects import effect
 from qformula.plot.estimates import coefficients, values
 from qformula.plot.people import flow
 from qformula.plot.processes import blocks, logged_states, value_by_state
+from qformula.plot.rules import rule
 from qformula.plot.sheet import WITHOUT_PYPLOT, library, require
-from qformula.plot.tailoring import effect, rule
 from qformula.policy_learning import LearnedPolicy
 from qformula.policy_value import Value
 from qformula.report.comparison import Comparison

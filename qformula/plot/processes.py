@@ -12,7 +12,7 @@ from qformula.formula.values import label
 from qformula.plot.estimates import FIGURES
 from qformula.plot.intervals import Row, curves, forest
 from qformula.plot.sheet import Sheet, require, sources
-from qformula.plot.tailoring import STEPS, held
+from qformula.plot.sweeps import STEPS, held
 from qformula.policy_value import Value
 from qformula.process.queries import states
 from qformula.report.layout import percent
@@ -116,4 +116,4 @@ def blocks(
         " its subjects as alike.",
         *sources(found.outline.provenance),
     ]
-    return forest(Sheet(ax), rows, found.title, _REWARD, notes, pooled[0] or None)
+    return forest(Sheet(ax), rows, found.title, _REWARD, notes, pooled[0])

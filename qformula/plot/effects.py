@@ -1,0 +1,146 @@
+"""The treatment's effect along one variable, and where it is decisive."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qformula.arrays import Ints, Mask
+from qformula.errors import QFormulaError, listing, located, suggestion
+from qformula.fit import Fit
+from qformula.formula.table import Table
+from qformula.formula.values import label
+from qformula.plot.intervals import Row, curves, forest
+from qformula.plot.sheet import (
+    Sheet,
+    area_style,
+    require,
+)
+from qformula.plot.sweeps import STEPS, assumptions, cell_edges, held, place_of, span
+from qformula.report.layout import percent
+from qformula.results.contrasts import one_branch
+from qformula.results.profiles import (
+    Sweep,
+    differences,
+    patients,
+    verdicts,
+)
+from qformula.results.rule import predict, recommend
+from qformula.results.tailoring import tailoring_variables
+from qformula.trial.options import Options, option_key
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_FOOT = 0.07  # of the height, for the strip that shows the best option
+_UNDECIDED = -2
+
+
+def effect(
+    fit: Fit,
+    along: str,
+    stage: int | None = None,
+    *,
+    branch: str | None = None,
+    at: Mapping[str, Any] | None = None,
+    versus: Any = None,
+    options: Sequence[Any] | None = None,
+    ax: Any = None,
+) -> Axes:
+    """Each option's effect along a variable, with its intervals, and where the best is decisive.
+
+    The other covariates are held at their median, or commonest label, in the stage's regression.
+    The effects are those of `Fit.effects` at these values, and "decisive" is `Fit.recommend`'s.
+
+    Parameters
+    ----------
+    along
+        A covariate. A numeric one runs over the middle 98% of its values.
+    branch
+        At a stage with branches, one's ``eligible`` condition.
+    at
+        ``{column: value}`` to hold a covariate elsewhere, or a list of values for `along`.
+    versus
+        The option to compare with; a tuple at a factorial stage. By default, the first.
+    options
+        Which to compare with it. By default, all. "Decisive" is always against every rival.
+    ax
+        A matplotlib Axes to draw on. By default, a new figure's.
+    """
+    require(fit, Fit, "effect() takes a fit")
+    record, part = fit._record, one_branch(fit._record, stage, branch)
+    model, level, here = part.rule.model, fit.settings.level, place_of(part)
+    with located(here):
+        grid = patients(record, part).profiles([along], at, STEPS)
+        table, (sweep,) = Table(grid.frame()), grid.sweeps
+        best, decisive = verdicts(recommend([part.rule], table, level), model.options)
+        base = int(predict([part.rule], table).count().argmax())
+        base = base if versus is None else _option(model.options, versus)
+        figures = differences(part.rule, table, base, level)
+        shown = [i for i, each in enumerate(figures) if not np.isnan(each).all()]
+        if options is not None:
+            listed = options if isinstance(options, list) else [options]
+            shown = [i for i in (_option(model.options, o) for o in listed) if i in shown]
+        if not shown:
+            raise QFormulaError(
+                f"No option can be compared with {model.options.describe(base)} here."
+                f" {' '.join(held(grid))} Choose other values with at=, or another versus=."
+            )
+    names = [model.options.describe(i) for i in range(len(figures))]
+    tested = not np.isnan(figures[:, 1]).all()
+    notes = [*held(grid), *assumptions(record, part, tested)]
+    if tested:
+        each = "each value" if len(figures) == 2 else "each value and pair of options"
+        notes.insert(0, f"Intervals are {percent(level)}, for {each} on its own.")
+    if np.isnan(figures[shown, 0]).any() or (options is None and len(shown) + 1 < len(figures)):
+        notes.insert(0, "Nothing is drawn where an option is not on offer, or not identified.")
+    if along not in tailoring_variables(model) and model.stage.learner is None:
+        notes.insert(0, f"{along} is in no tailoring term.")
+    quantity = "probability" if model.stage.family == "binomial" else "mean outcome"
+    axis = f"Difference in {quantity} ({'higher' if fit.settings.maximize else 'lower'} is better)"
+    title = f"{here}: {names[shown[0]] if len(shown) == 1 else 'each option'} less {names[base]}"
+
+    sheet = Sheet(ax)
+    if sweep.discrete:
+        rows = []
+        for j, value in enumerate(sweep.values):
+            verdict = f"{names[best[j]]} is decisively best" if decisive[j] else "undecided"
+            heading = f"{along} = {label(value)}" + (f": {verdict}" if tested else "")
+            rows += [Row(names[i], figures[i, :, j], heading) for i in shown]
+        return forest(sheet, rows, title, axis, notes)
+    labels = {i: names[i] if len(shown) > 1 else "" for i in shown}
+    notes = curves(sheet, sweep.positions, figures, labels, True, _FOOT) + notes
+    _strip(sheet, sweep, best, decisive if tested else best >= 0, names, tested)
+    return sheet.finish(title, along, axis, notes)
+
+
+def _strip(
+    sheet: Sheet, sweep: Sweep, best: Ints, marked: Mask, names: Sequence[str], tested: bool
+) -> None:
+    """Along the foot of the plot: which option is decisively best, if any."""
+    edges, start = cell_edges(sweep.positions, span(sweep)), 0
+    winners = np.where(marked | (best < 0), best, _UNDECIDED)
+    styles = {i: area_style(i, tested) for i in np.unique(winners[winners >= 0])}
+    if _UNDECIDED in winners:
+        styles[_UNDECIDED] = {"facecolor": "0.93", "edgecolor": "0.25", "linewidth": 0.6}
+    for winner, run in groupby(winners):
+        end = start + len(list(run))
+        kind = "undecided" if winner < 0 else "decisive" if tested else "best"
+        if winner in styles:
+            sheet.ax.axvspan(edges[start], edges[end], 0, _FOOT, gid=kind, **styles[winner])
+        start = end
+    for i, style in styles.items():
+        verdict = f"{names[i]} {'is decisively' if tested else 'looks'} best"
+        sheet.key(verdict if i >= 0 else "undecided", style)
+
+
+def _option(options: Options, given: Any) -> int:
+    key = option_key(given if isinstance(given, tuple) else (given,))
+    if key not in options.positions:
+        words = all(isinstance(each, str) for each in options.labels)
+        hint = suggestion(given, options.labels) if words else f"Use {listing(options.labels, 12)}."
+        raise QFormulaError(f"There is no option {given!r}. {hint}")
+    return options.positions[key]

@@ -1,0 +1,56 @@
+"""What plots over made-up patients or states share: their axes, and what they must say."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qformula.arrays import Floats
+from qformula.plot.sheet import (
+    sources,
+)
+from qformula.results.profiles import (
+    Profiles,
+    Sweep,
+)
+from qformula.results.record import BranchRecord, Record
+from qformula.trial.stage import place
+
+STEPS = 201
+_LISTED = 6
+
+
+def span(sweep: Sweep) -> Floats:
+    return sweep.positions[[0, -1]] + np.array([-0.5, 0.5]) * sweep.discrete
+
+
+def cell_edges(points: Floats, span: Floats) -> Floats:
+    """Of the cells that are nearest to each of some points in order."""
+    return np.r_[span[0], (points[1:] + points[:-1]) / 2, span[1]]
+
+
+def held(grid: Profiles, counted: bool = True) -> list[str]:
+    """Say where the covariates that are not on an axis are held. Medians need `counted` rows."""
+    notes, typical = [], "the median or commonest value" if counted else "values from the log"
+    for lead, chosen in (("Held at", True), (f"Held at {typical}:", False)):
+        digits = 15 if chosen else 6
+        pairs = [
+            f"{name} = {f'{value:.{digits}g}' if isinstance(value, float) else value}"
+            for name, value in grid.held.items()
+            if (name in grid.chosen) == chosen
+        ]
+        more = f", and {len(pairs) - _LISTED} more" if len(pairs) > _LISTED else ""
+        notes += [f"{lead} {', '.join(pairs[:_LISTED])}{more}."] if pairs else []
+    return notes
+
+
+def assumptions(record: Record, part: BranchRecord, tested: bool) -> list[str]:
+    later = part.key[0] + 1 < len(record.trial.branches)
+    return [
+        *([] if tested else ["There are no intervals here, so nothing is known to be decisive."]),
+        *(["Assumes the best later treatment."] if later else []),
+        *sources(record.trial.table.provenance),
+    ]
+
+
+def place_of(part: BranchRecord) -> str:
+    return place(part.key[0], part.rule.model.branch)
