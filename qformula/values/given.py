@@ -11,6 +11,7 @@ from qformula.engine.carry import CarryRule
 from qformula.engine.induction import Induction
 from qformula.engine.resampling import folds, stream
 from qformula.errors import DataError
+from qformula.report.origin import in_use, trial_origin
 from qformula.report.weights import describe_weights
 from qformula.settings import Settings
 from qformula.trial.families import check_probabilities
@@ -36,11 +37,17 @@ _CELLS = 2**21
 _Terms = Callable[[Batch], tuple[Floats, Floats]]
 
 
+def _shared_fits(trial: Trial, estimator: str, batch: Batch) -> Induction:
+    """What no regime affects: the propensities and, if models are used, the last stage's."""
+    last = len(trial.branches) - 1
+    return Induction(batch, CarryRule()).fit(last + 1 if estimator.endswith("ipw") else last)
+
+
 def _terms(
     trial: Trial, regimes: Sequence[Regime], estimator: str, observed: bool, batch: Batch
 ) -> tuple[Floats, Floats]:
     """(regimes, B, n) terms, and the (B, n) weights with which they are averaged."""
-    fits, terms = Induction(batch, CarryRule()).fit(earliest=len(trial.branches)), []
+    fits, terms = _shared_fits(trial, estimator, batch), []
     weights = fits.batch.row_weights(slice(None)) * (trial.assigned[0] >= 0)
     for regime in regimes:
         if estimator.endswith("ipw"):
@@ -109,7 +116,7 @@ def given_values(
     notes: Sequence[str],
 ) -> Estimates:
     problem, observed = trial.problem, settings.carry == "observed"
-    point = Induction(full_sample(problem), CarryRule()).fit(earliest=len(trial.branches))
+    point = _shared_fits(trial, estimator, full_sample(problem))
     uses_models = not estimator.endswith("ipw")
     followed = []
     for regime in regimes:
@@ -148,5 +155,9 @@ def given_values(
     figures = joint.figures(np.eye(len(regimes)))
     del figures["p_value"]
     intro = f"The mean total reward under the regime, by the {estimator} estimator. {method}"
-    notes = [intro, *followed, *notes, *sample_notes(trial, settings)]
-    return Estimates.of({"regime": joint.names, **figures}, notes, settings.level, joint)
+    sample = [*notes, *sample_notes(trial, settings)]
+    used = {"estimator": estimator, "interval": "plug-in" if plug_in else "auto"}
+    used |= {"carry": settings.carry or "fitted", **in_use(settings)}
+    origin = trial_origin("regime_value", trial, used, remarks=[method, *sample])
+    columns = {"regime": joint.names, **figures}
+    return Estimates.of(columns, [intro, *followed, *sample], settings.level, joint, origin)

@@ -24,6 +24,7 @@ from qformula.errors import DataError, located, people
 from qformula.intervals.bias_aware import t_interval
 from qformula.intervals.freedom import Freedom
 from qformula.intervals.uncertainty import Uncertainty
+from qformula.report.origin import in_use, trial_origin
 from qformula.report.weights import describe_weights
 from qformula.settings import Settings
 from qformula.trial.eligibility import UNKNOWN
@@ -68,7 +69,8 @@ def _adjusted_means(
     if len(np.unique(person)) <= basis.shape[1]:
         raise DataError("There are no more people than means and covariates. Adjust for fewer.")
     coordinates = (w * y) @ basis
-    fit = Linearised(basis * w[:, None], basis, y - basis @ coordinates, w, np.ones(len(y)), y)
+    residuals, bread = y - basis @ coordinates, np.eye(len(coordinates))
+    fit = Linearised(basis, bread, basis, residuals, w, np.ones(len(y)), y)
     to_means, slopes = np.split(whitening.transform, [len(weights)])
     # The covariates' mean is an estimate too.
     explained = centred[:, whitening.kept[len(weights) :] - len(weights)] @ slopes @ coordinates
@@ -78,7 +80,7 @@ def _adjusted_means(
     scores = np.pad(scores, ((0, problem.n_units - len(scores)), (0, 0))) @ to_means.T + from_mean
     silent, alone = fit.silent @ to_means.T, alone @ to_means.T
     covariance = scores.T @ scores + silent.T @ silent + alone.T @ alone
-    freedom = Freedom.of(units, [fit.loadings @ to_means.T], silent.T @ silent)
+    freedom = Freedom.of(units, [fit.loadings(to_means.T)], silent.T @ silent)
     plain = (
         sum_by(units, fit.lever * fit.residuals[:, None], problem.n_units) @ to_means.T + from_mean
     )
@@ -155,9 +157,11 @@ def embedded_values(trial: Trial, settings: Settings, formula: str | None) -> Es
             f"Followed {name}: {describe_weights(row)}."
             for name, row in zip(joint.names, weights, strict=True)
         ),
-        *sample_notes(trial, settings),
+        *(sample := sample_notes(trial, settings)),
     ]
-    return Estimates.of(columns, notes, settings.level, joint)
+    used = {"covariates": formula, **in_use(settings, "maximize")}
+    origin = trial_origin("embedded_regimes", trial, used, remarks=sample)
+    return Estimates.of(columns, notes, settings.level, joint, origin)
 
 
 def stage_effects(trial: Trial, settings: Settings) -> Estimates:
@@ -174,9 +178,9 @@ def stage_effects(trial: Trial, settings: Settings) -> Estimates:
         " effects."
     )
     frame = frame.drop(columns="branch") if frame["branch"].isna().all() else frame
-    return Estimates.of(
-        dict(frame), [intro, *notes, *sample_notes(trial, settings)], settings.level
-    )
+    sample = sample_notes(trial, settings)
+    origin = trial_origin("main_effects", trial, in_use(settings), remarks=sample)
+    return Estimates.of(dict(frame), [intro, *notes, *sample], settings.level, origin=origin)
 
 
 def _effects(
