@@ -316,7 +316,9 @@ def test_values_are_the_tables(trial, fit):
         assert_allclose(rows(figure.axes[0]), table[FIGURES])
         assert "simulated" in words(figure) and "95%" in words(figure)
     for table in (embedded.iloc[:2], embedded.differences()):
-        assert_allclose(rows(plot.values(table, ax=axes())), table[FIGURES])
+        ax = plot.values(table, ax=axes())
+        assert_allclose(rows(ax), table[FIGURES])
+        assert "simulated" in words(ax)
 
 
 def test_a_processs_plots_are_its_tables(world):
@@ -374,7 +376,7 @@ def test_panels_of_a_plain_figure_are_readable(fit):
     plot.coefficients(fit, stage=2, ax=a)
     plot.effect(fit, "x", 2, ax=b)
     plot.rule(fit, "x", "z", 2, ax=c)
-    plot.residuals(fit, 1, ax=d)
+    plot.flow(fit, ax=d)
     assert_readable(figure)
 
 

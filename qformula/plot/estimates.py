@@ -19,7 +19,6 @@ from qformula.report.summary import method
 from qformula.settings import require_between
 from qformula.simulate.study import Study
 from qformula.trial.stage import place
-from qformula.values.estimates import Estimates
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -124,10 +123,8 @@ def values(estimates: pd.DataFrame, *, ax: Any = None) -> Axes:
             for row in records
         ]
     level = estimates.attrs.get("level")
-    notes = sources(estimates.attrs.get("provenance", ""))
-    if isinstance(estimates, Estimates):
-        notes = [line for line in estimates._notes if line.startswith("Data: ")]
-    notes = [*([f"Lines are {percent(level)} intervals."] if level else []), *notes]
+    notes = [f"Lines are {percent(level)} intervals."] if level else []
+    notes += sources(estimates.attrs.get("provenance", ""))
     return forest(Sheet(ax), rows, title, axis, notes, reference)
 
 

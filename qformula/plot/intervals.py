@@ -94,7 +94,7 @@ def forest(
         ends, colour = np.clip(drawn[own, 1:], left, right), style["color"]
         ax.hlines(y[own], *ends.T, color=colour, linewidth=1.2, gid="intervals")
         (dots,) = ax.plot(
-            drawn[own, 0], y[own], linestyle="", gid="estimates", **style | {"ms": size / 2}
+            drawn[own, 0], y[own], linestyle="", gid="estimates", **style | {"ms": max(3, size / 2)}
         )
         sheet.keys += [(dots, name)] if name else []
         for end, edge, caret in ((1, left, 4), (2, right, 5)):

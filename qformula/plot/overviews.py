@@ -70,9 +70,8 @@ def _plans(result: Fit | Comparison | Estimates | Value | LearnedPolicy) -> Iter
     elif isinstance(result, Comparison):
         yield from _coefficients(result)
     elif isinstance(result, Estimates):
-        first = Estimates.of(dict(result.head(_ROWS)), result._notes, result.attrs["level"])
         which = f": the first {_ROWS} of {len(result):,}" if len(result) > _ROWS else ""
-        yield f"Estimates, with their intervals{which}.", partial(values, first)
+        yield f"Estimates, with their intervals{which}.", partial(values, result.head(_ROWS))
     elif isinstance(result, LearnedPolicy):
         for i in range(0, len(result.columns), 2):
             pair: Any = result.columns[i : i + 2]

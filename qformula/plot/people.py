@@ -52,8 +52,10 @@ def flow(fit: Fit, *, ax: Any = None) -> Axes:
     stages.insert(0, [[_Box(f"{people(table.n)} in the data", [], "0.9")]])
     sheet = Sheet(ax, max(WIDTH, _COLUMN * max(map(len, stages))))
     sheet.room, size = sheet.width - 20, SMALL
+    # Among panels, the neighbours' labels take height from this one too.
+    spare = (sheet.height - 6 * sheet.font) * (1 if len(sheet.ax.figure.axes) == 1 else 0.6)
     height = _draw(sheet, stages, size)
-    while not sheet.own and height > (spare := sheet.height - 6 * sheet.font) and size > 2:
+    while not sheet.own and height > spare and size > 2:
         for artist in sheet.ax.findobj(lambda artist: artist.get_gid() == "flow"):
             artist.remove()
         size *= max(min(spare / height, 0.95), 0.7)

@@ -30,13 +30,7 @@ from qformula.policy_learning import LearnedPolicy
 from qformula.process.queries import states
 from qformula.report.layout import percent
 from qformula.results.contrasts import one_branch
-from qformula.results.profiles import (
-    Sample,
-    Sweep,
-    neighbourhoods,
-    patients,
-    verdicts,
-)
+from qformula.results.profiles import Sample, Sweep, neighbourhoods, patients, verdicts
 from qformula.results.rule import recommend
 
 if TYPE_CHECKING:

@@ -158,9 +158,9 @@ def patients(record: Record, part: BranchRecord) -> Sample:
 def neighbourhoods(atlas: Atlas, design: Design) -> Table:
     """What a learned policy remembers of its log's states: the centres of small groups."""
     space, frame = atlas.space, {}
-    centres = atlas.centres.data * space.scale + space._low
-    short = (space._low % 1 == 0) & np.isin(space._high - space._low, range(_FEW))
-    for (name, seen), x, is_short in zip(space._columns.items(), centres.T, short, strict=False):
+    centres = atlas.centres * space.scale + space.low
+    short = (space.low % 1 == 0) & np.isin(space.high - space.low, range(_FEW))
+    for (name, seen), x, is_short in zip(space.columns.items(), centres.T, short, strict=False):
         if "levels" in seen:
             codes = np.maximum(np.rint(x).astype(int), -1)
             frame[name] = pd.Categorical.from_codes(codes, seen["levels"], seen["ordered"])
