@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -12,11 +13,12 @@ import pandas as pd
 from qformula.errors import QFormulaError
 from qformula.fit import Fit
 from qformula.plot.diagnostics import bootstrap, residuals
+from qformula.plot.effects import effect
 from qformula.plot.estimates import coefficients, values
 from qformula.plot.people import flow
 from qformula.plot.processes import blocks, logged_states, value_by_state
+from qformula.plot.rules import rule
 from qformula.plot.sheet import WITHOUT_PYPLOT, library, require
-from qformula.plot.tailoring import effect, rule
 from qformula.policy_learning import LearnedPolicy
 from qformula.policy_value import Value
 from qformula.report.comparison import Comparison
@@ -26,6 +28,7 @@ from qformula.results.record import BranchRecord
 from qformula.results.tailoring import tailoring_variables
 from qformula.sequential import SequentialValue
 from qformula.trial.stage import place
+from qformula.values.estimates import Estimates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -43,11 +46,9 @@ def overview(result: Any) -> list[tuple[str, Figure]]:
     result
         A fit, a comparison, regimes' values, a policy's value, SAVE's result or a learned policy.
     """
-    kinds = Fit | Comparison | pd.DataFrame | Value | LearnedPolicy
+    kinds = Fit | Comparison | Estimates | Value | LearnedPolicy
     require(result, kinds, "overview() takes a fit, a comparison, values, or a learned policy")
     library("figure")
-    if isinstance(result, pd.DataFrame):
-        return [("Estimates, with their intervals.", values(result, ax=WITHOUT_PYPLOT).figure)]
     figures = []
     for caption, draw in _plans(result):
         # Typical values can combine into a patient for whom the formula is undefined.
@@ -58,7 +59,7 @@ def overview(result: Any) -> list[tuple[str, Figure]]:
     return figures
 
 
-def _plans(result: Fit | Comparison | Value | LearnedPolicy) -> Iterator[_Plan]:
+def _plans(result: Fit | Comparison | Estimates | Value | LearnedPolicy) -> Iterator[_Plan]:
     """The most useful come first, since a long list is cut short."""
     if isinstance(result, Fit):
         yield "The flow of people through the trial.", partial(flow, result)
@@ -68,21 +69,25 @@ def _plans(result: Fit | Comparison | Value | LearnedPolicy) -> Iterator[_Plan]:
                 yield from plans(result, part)
     elif isinstance(result, Comparison):
         yield from _coefficients(result)
+    elif isinstance(result, Estimates):
+        which = f": the first {_ROWS} of {len(result):,}" if len(result) > _ROWS else ""
+        yield f"Estimates, with their intervals{which}.", partial(values, result.head(_ROWS))
     elif isinstance(result, LearnedPolicy):
         for i in range(0, len(result.columns), 2):
-            pair = result.columns[i : i + 2]
+            pair: Any = result.columns[i : i + 2]
             yield f"The learned policy over {' and '.join(pair)}.", partial(rule, result, *pair)
     else:
         if isinstance(result, SequentialValue):
             yield "Each block's estimate, and the pooled value.", partial(blocks, result)
-        for name in logged_states(result).columns[:4]:
+        sample = logged_states(result)
+        for name in [name for name in sample.columns if sample.n_values(name) <= _ROWS][:4]:
             yield f"The value by {name}.", partial(value_by_state, result, name)
         yield "Mean Bellman residuals over time.", partial(residuals, result)
 
 
 def _coefficients(result: Fit | Comparison) -> Iterator[_Plan]:
     table = result.tidy().query("term != 'Intercept'")
-    if len(table) <= _ROWS:
+    if 0 < len(table) <= _ROWS:
         yield "Coefficients, without the intercept.", partial(coefficients, result)
         return
     for stage, rows in table.groupby("stage"):
@@ -106,9 +111,9 @@ def _variables(fit: Fit, part: BranchRecord) -> list[str]:
     model, sample = part.rule.model, patients(fit._record, part)
     names = sample.columns if model.stage.learner is not None else tailoring_variables(model)
     most = max(2, _ROWS // len(model.options.values))
-    found = []
+    found: list[str] = []
     for name in names:
-        if len(found) < 2 and 1 < sample.n_values(name, 2) <= most:
+        if len(found) < 2 and 1 < sample.n_values(name) <= most:
             found.append(name)
     return found
 
@@ -121,8 +126,8 @@ def _effects(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:
 
 def _rules(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:
     here, which = _where(part)
-    if len(pair := _variables(fit, part)) == 2:
-        yield f"{here}: the rule over {' and '.join(pair)}.", partial(rule, fit, *pair, **which)
+    for x, y in pairwise(_variables(fit, part)):
+        yield f"{here}: the rule over {x} and {y}.", partial(rule, fit, x, y, **which)
 
 
 def _checks(fit: Fit, part: BranchRecord) -> Iterator[_Plan]:
