@@ -49,7 +49,9 @@ def build(source):
     readme = front.read_text(encoding="utf-8")
     front.write_text(readme + menu(readme), encoding="utf-8")
     options = ["--quiet", "--fail-on-warning", "--conf-dir", str(ROOT / "docs")]
-    return build_main([*options, "--doctree-dir", f"{source}/.trees", str(source), f"{source}/.site"])
+    return build_main(
+        [*options, "--doctree-dir", f"{source}/.trees", str(source), f"{source}/.site"]
+    )
 
 
 if __name__ == "__main__":

@@ -344,16 +344,15 @@ def test_a_processs_plots_are_its_tables(world):
 def test_coverage_has_its_monte_carlo_error_and_nominal_level():
     run = {"n_datasets": 12, "regret": False, "level": 0.5, "rng": 1}
     studies = [study(name, 60, **run) for name in ("1", "3")]
-    ax = plot.coverage(*studies, stage=1, terms="A1", level=0.5, ax=axes())
+    ax = plot.coverage(*studies, stage=1, terms="A1", ax=axes())
     table = pd.concat([each.tidy().query("stage == 1 and term == 'A1'") for each in studies])
     wanted = table.coverage.to_numpy()[:, None] + np.outer(table.coverage_mcse, [0, -2, 2])
     assert_allclose(rows(ax), 100 * np.clip(wanted, 0, 1))
     assert marked(ax, "reference")[0].get_xdata()[0] == 50 and "simulated" in words(ax)
     table = process_study("A", 10, 10, n_datasets=3, level=0.5, rng=1)
-    assert_allclose(rows(plot.coverage(table, level=0.5, ax=axes()))[:, 0], 100 * table.coverage)
-    table.attrs["level"] = 0.5
+    assert_allclose(rows(plot.coverage(table, ax=axes()))[:, 0], 100 * table.coverage)
     with pytest.raises(qf.QFormulaError, match="levels differ"):
-        plot.coverage(table, level=0.95)
+        plot.coverage(table, process_study("A", 10, 10, n_datasets=3, rng=1))
 
 
 def test_awkward_names_stay_literal_and_readable():

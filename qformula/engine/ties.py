@@ -32,13 +32,15 @@ def tie_counts(induction: Induction, key: Key) -> tuple[Floats, Floats]:
             ahead = (q_values[b] >= q_values[a]) & in_use[b]
             beaten[a] += ahead
             beaten[b] += ~ahead
-        near = np.zeros(beaten.shape[1:], dtype=bool)
+        near, leading = np.zeros(beaten.shape[1:], dtype=bool), beaten < 2
         for a, b in pairs:
-            contrast = decision.contrasts[b - 1, rows] - (
-                decision.contrasts[a - 1, rows] if a else 0
-            )
-            least = NEAR_TIE * quadratic_forms(covariance, contrast) + rounding
-            top_two = (beaten[a] < 2) & (beaten[b] < 2) & in_use[b]
+            top_two = leading[a] & leading[b] & in_use[b]
+            if not len(some := np.flatnonzero(top_two.any(axis=0))):
+                continue
+            contrasts = decision.contrasts[:, rows].transpose(0, 2, 1)
+            contrast = contrasts[b - 1].take(some, 1) - (contrasts[a - 1].take(some, 1) if a else 0)
+            least = np.zeros(near.shape)
+            least[:, some] = NEAR_TIE * quadratic_forms(covariance, contrast.T) + rounding
             near |= top_two & ((q_values[b] - q_values[a]) ** 2 <= least)
         weights = batch.row_weights(rows)
         tied += (weights * near).sum(axis=1)

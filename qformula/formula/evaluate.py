@@ -39,7 +39,7 @@ from qformula.formula.values import (
 Functions = Mapping[str, Callable[..., Any]]
 
 _WITH_MEMORY = {**FACTOR_FUNCTIONS, **LEARNED_FUNCTIONS}
-_DECLARES_FACTOR = ("factor", "as.factor", "ordered", "C")
+DECLARES_FACTOR = ("factor", "as.factor", "ordered", "C")
 _PACKAGE = re.compile(r"^(?:(?:base|stats|splines|survival)::|np\.|numpy\.)")
 # Names with a meaning of their own, unless the data have such a column.
 _BUILT_IN: dict[str, object] = {
@@ -113,7 +113,7 @@ class Evaluator:
         if isinstance(node, Name):
             return self._column(node.name, table, declared)
         name = self._resolve(node.function)
-        declared = name in _DECLARES_FACTOR or (name in ("==", "!=", "%in%") and _quotes(node))
+        declared = name in DECLARES_FACTOR or (name in ("==", "!=", "%in%") and _quotes(node))
         args = [self._value(arg, table, declared=declared) for arg in node.args]
         keywords = {
             keyword.replace(".", "_"): self._value(value, table)

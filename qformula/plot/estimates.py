@@ -16,7 +16,6 @@ from qformula.plot.sheet import Sheet, require, sources
 from qformula.report.comparison import Comparison
 from qformula.report.layout import Lines, Report, percent
 from qformula.report.summary import method
-from qformula.settings import require_between
 from qformula.simulate.study import Study
 from qformula.trial.stage import place
 
@@ -132,7 +131,6 @@ def coverage(
     *studies: Any,
     stage: int | None = None,
     terms: str | Sequence[str] | None = None,
-    level: float | None = None,
     ax: Any = None,
 ) -> Axes:
     """How often intervals covered the truth in the lab, with two Monte Carlo standard errors.
@@ -144,34 +142,27 @@ def coverage(
         them, or ``{name: study}``.
     stage, terms
         Which of a trial's coefficients to show. By default, all.
-    level
-        The nominal level, for a study whose table does not record it.
     ax
         A matplotlib Axes to draw on. By default, a new figure's.
     """
     usage = "coverage() takes results of simulate.study(), or of simulate.process_study()"
     named = _named(studies[0] if len(studies) == 1 else studies, Study | pd.DataFrame, usage)
-    tables, notes, levels = [], [], {level} - {None}
+    tables, notes, levels = [], [], set()
     for name, study in named.items():
         table = study.tidy() if isinstance(study, Study) else study
-        if not {"coverage", "coverage_mcse"} <= set(table) or not {"term", "target"} & set(table):
+        if not {"coverage", "coverage_mcse"} <= set(table) or "level" not in table.attrs:
             raise QFormulaError(f"{usage}.")
         source = f"simulated ({study.scenario.name})" if isinstance(study, Study) else "simulated"
         notes += sources(table.attrs.get("provenance", source))
-        levels |= {table.attrs.get("level")} - {None}
+        levels.add(table.attrs["level"])
         series = pd.Series(name if len(named) > 1 else "", table.index, dtype=object)
         if "n" in table:
             series += (", " if len(named) > 1 else "") + table["n"].map("n = {:,}".format)
         table = table.rename(columns={"target": "term"}).assign(series=series)
         tables.append(table if "stage" in table else table.assign(stage=0))
-    if len(levels) != 1:
-        raise QFormulaError(
-            "The nominal levels differ. Plot the studies of one level at a time."
-            if levels
-            else "This study does not record its nominal level. Give it, as in level=0.95."
-        )
-    nominal: Any = levels.pop()
-    require_between("level", nominal, 0, 1, example=0.95)
+    if len(levels) > 1:
+        raise QFormulaError("The nominal levels differ. Plot the studies of one level at a time.")
+    nominal = levels.pop()
     table = _selected(pd.concat(tables, ignore_index=True), stage, terms)
     if table["coverage"].isna().all():
         raise QFormulaError("The study has no intervals. Run it again without interval=None.")

@@ -60,7 +60,7 @@ def contrast(
             raise QFormulaError("A learner has no coefficients to combine. Use effects().")
         named = _named(weights)
         rows = (
-            np.array([_combination(part.rule.model, entry) for _, entry in named]) * part.rule.sign
+            np.array([combination(part.rule.model, entry) for _, entry in named]) * part.rule.sign
         )
     family, rule = family_size(adjust, len(rows)), part.rule
     columns = inference_columns(
@@ -101,7 +101,7 @@ def _named(weights: Any) -> list[tuple[str | None, Weights]]:
     return entries
 
 
-def _combination(model: Model, weights: Weights) -> Floats:
+def combination(model: Model, weights: Weights) -> Floats:
     labels = model.design.labels
     # `A1:x` and `x:A1` are one term, and R's name for the intercept will do.
     position = {tuple(sorted(term.split(":"))): j for j, term in enumerate(labels)}

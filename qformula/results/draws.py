@@ -5,7 +5,7 @@ from qformula.errors import QFormulaError, located
 from qformula.intervals.bootstrap import Resampled
 from qformula.intervals.double_bootstrap import Calibrated
 from qformula.intervals.uncertainty import apply
-from qformula.results.contrasts import _combination
+from qformula.results.contrasts import combination
 from qformula.results.record import BranchRecord, Record
 from qformula.trial.stage import place
 
@@ -33,5 +33,5 @@ def draws(record: Record, part: BranchRecord, term: str) -> Floats:
                 f"interval={interval!r} draws no resamples. Fit again with a bootstrap, such as"
                 " interval='hybrid' or 'm-out-of-n'."
             )
-        contrast = rule.sign * _combination(rule.model, {term: 1})
+        contrast = rule.sign * combination(rule.model, {term: 1})
     return apply(rule.coordinates + errors, contrast[None])[0]

@@ -12,7 +12,7 @@ import pandas as pd
 from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import QFormulaError, suggestion
 from qformula.formula.design import Design
-from qformula.formula.evaluate import _DECLARES_FACTOR
+from qformula.formula.evaluate import DECLARES_FACTOR
 from qformula.formula.syntax import Call, Name
 from qformula.formula.table import Table, conform
 from qformula.formula.values import as_factor, is_missing, label, numbers
@@ -137,7 +137,7 @@ def _levels(design: Design, name: str) -> tuple[str, ...]:
     """A column's levels, if the formula declares it a factor."""
     for variable in design.variables:
         node = variable.node
-        if isinstance(node, Call) and node.function in _DECLARES_FACTOR and Name(name) in node.args:
+        if isinstance(node, Call) and node.function in DECLARES_FACTOR and Name(name) in node.args:
             return variable.levels
     return ()
 

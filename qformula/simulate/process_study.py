@@ -92,5 +92,5 @@ def process_study(
         "coverage_mcse": np.sqrt(coverage * (1 - coverage) / n_datasets),
         "median_width": np.median(high - low, axis=0),
     })[int(n == 1) :].reset_index(drop=True)  # fmt: skip
-    table.attrs.update(provenance=f"SIMULATED ({world.name}).", seed=seed)
+    table.attrs.update(provenance=f"SIMULATED ({world.name}).", seed=seed, level=level)
     return table

@@ -161,13 +161,9 @@ def study(
             if values.isna().any():
                 row[f"n_without_{name}"] = int(values.isna().sum())
         overall.append(row)
-    return Study(
-        design,
-        seed,
-        pd.concat(tables, ignore_index=True),
-        pd.DataFrame(overall),
-        dict(refusals.most_common()),
-    )
+    table = pd.concat(tables, ignore_index=True)
+    table.attrs["level"] = {**OPTIONS, **design.options, **options}["level"]
+    return Study(design, seed, table, pd.DataFrame(overall), dict(refusals.most_common()))
 
 
 def _repeat(
