@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"qformula: reading the column {theirs!r} as {ours!r}", file=sys.stderr)
         data = data.rename(columns=renamed)
         if isinstance(model, ProcessModel):
-            print(*model.summaries(data), sep="\n\n\n")
+            print(*(result.summary() for result in model.results(data)), sep="\n\n\n")
         else:
             stages, options = model
             method = METHODS[options.pop("method", "qlearn")]

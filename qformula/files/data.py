@@ -1,26 +1,58 @@
-"""Delimited text, as coordinators export it."""
+"""A data file of any format, as a frame."""
 
-import csv
-import io
 import re
-from collections import Counter
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import partial
 from os import PathLike
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from qformula.errors import DataError, listing, located
-from qformula.files.text import read_text
+from qformula.errors import DataError, located, require_choice
+from qformula.files.cells import Missing, Source, typed_columns
+from qformula.files.dates import ORDERS
+from qformula.files.delimited import read_delimited
+from qformula.files.footers import refuse_footers
+from qformula.files.labels import labelled
+from qformula.files.parquet import read_parquet
+from qformula.files.statistical import read_statistical
+from qformula.files.text import accessing
+from qformula.files.workbook import read_xls, read_xlsx
+from qformula.settings import require_count
 
-_SEPARATORS = (",", ";", "\t", "|")
-# "None" is not here: it is a common name for a control arm.
-_MISSING = ("", "NA", ".")
-# Missing in a column of numbers, though they could be labels in a column of text.
-_MISSING_NUMBERS = ("na", "n/a", "nan", "null", "#n/a", "#null!")
-_PLAIN = str.maketrans(",\u2212", ".-")
-_SAMPLE_LINES = 200
+
+@dataclass(frozen=True)
+class _Format:
+    name: str
+    start: bytes  # a pattern for the file's first bytes
+    read: Callable[..., Source]
+    options: tuple[str, ...]
+
+
+def _statistical(name: str, start: bytes, reader: str, *options: str) -> _Format:
+    return _Format(name, start, partial(read_statistical, reader, name), ("codes", *options))
+
+
+_TEXT = _Format("delimited text", b"", read_delimited, ("separator", "encoding", "footer"))
+_PARQUET = _Format("Parquet", rb"PAR[1E][\x00-\x08\x15]", read_parquet, ())
+# Names mislead: many a database exports tab-separated text as .xls.
+_FORMATS = (
+    _Format("Excel", rb"PK\x03\x04", read_xlsx, ("sheet", "footer")),
+    _Format("Excel", rb"\xd0\xcf\x11\xe0", read_xls, ("sheet", "footer")),
+    _PARQUET,
+    _statistical("SAS", rb"\0{12}\xc2\xea\x81\x60", "read_sas7bdat", "encoding", "catalog"),
+    _statistical("SAS transport", rb"HEADER RECORD\*{7}LIB", "read_xport", "encoding", "catalog"),
+    _statistical("SPSS", rb"\$FL[23]|.{8}ENCRYPTEDSAV", "read_sav", "encoding"),
+    _statistical("SPSS portable", rb".{,200}SPSS PORT FILE", "read_por"),
+    _statistical("Stata", rb"<stata_dta>|[h-s][\x01\x02]\x01", "read_dta", "encoding"),
+)
+_NOT_DATA = {
+    rb"(\xef\xbb\xbf)?\s*<(?i:\?xml|!doctype|html|table)[\s>]": "a web page or XML",
+    rb"\0{12}\xc2\xea\x81\x63": "a SAS catalog, which belongs in the catalog option",
+    rb"\*\*COMPRESSED\*\*": "a PROC CPORT file, which only SAS can read",
+}
 
 
 def read_data(
@@ -28,136 +60,100 @@ def read_data(
     *,
     separator: str | None = None,
     decimal: str | None = None,
-    encoding: str = "utf-8",
-    missing: Iterable[str] = (),
+    encoding: str | None = None,
+    missing: Iterable[str | float] | str | float = (),
+    dates: str | None = None,
+    sheet: str | None = None,
+    footer: int | None = None,
+    codes: bool | Collection[str] = False,
+    catalog: str | PathLike[str] | None = None,
 ) -> pd.DataFrame:
-    """Read a delimited text file with a header row.
+    """Read delimited text, or an Excel, Parquet, SAS, SPSS or Stata file.
 
-    Title lines above the header, empty rows and padding are skipped. Blanks, ``NA`` and ``.`` are
-    missing. A column is numeric if all of it is numbers, unless leading zeros mark them as codes.
+    The contents decide the format, whatever the name. Titles above the header, empty rows and
+    padding are skipped. Blanks, ``NA``, ``.`` and a file's declared missing codes are missing. A
+    column is numeric if all of it is numbers, unless leading zeros mark them as codes. Value labels
+    become a factor's levels, in the order of their codes.
 
     Parameters
     ----------
+    path
+        A file, or a folder of Parquet files.
     separator
-        Found among comma, semicolon, tab and bar unless given.
+        Between a text file's cells. Found among comma, semicolon, tab and bar unless given.
     decimal
         ``"."`` or ``","``. Needed only when a number such as ``1,234`` could be read either way.
     encoding
-        The file's text encoding.
+        Of a text file, if not UTF-8; or of a SAS, SPSS or Stata file that misstates its own.
     missing
-        More codes for a missing value, such as ``["-99"]``.
+        More codes or value labels that mean missing, such as ``[-99, "Refused"]``.
+    dates
+        ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates such as ``01/02/2024``. Those that could be
+        read in two ways are otherwise left as text.
+    sheet
+        The name of a workbook's sheet. Needed only when several hold tables.
+    footer
+        How many rows of totals or notes lie below the table in a text file or a sheet. By default
+        a row that looks like one is refused; 0 says that every row is data.
+    codes
+        Columns that keep their codes in place of their value labels, or True for all. Use it for a
+        labelled outcome or score that is to be a number.
+    catalog
+        The ``.sas7bcat`` file that holds a SAS file's value labels.
+
+    Returns
+    -------
+    pandas.DataFrame
     """
+    if not isinstance(path, str | PathLike):
+        raise DataError(f"path must be a file's name, not {type(path).__name__}.")
+    given = {
+        "separator": separator, "encoding": encoding, "sheet": sheet, "footer": footer,
+        "codes": None if codes is False else codes, "catalog": catalog,
+    }  # fmt: skip
+    options = {name: value for name, value in given.items() if value is not None}
     with located(str(path)):
-        if decimal not in (None, ".", ",") or (separator is not None and len(separator) != 1):
-            raise DataError("decimal must be '.' or ',', and separator a single character.")
-        text = read_text(path, encoding)
-        if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's own hint
-            separator, text = separator or declared[1], text[declared.end() - 1 :]
-        try:
-            separator = separator or max(_SEPARATORS, key=lambda mark: _regularity(text, mark))
-            header, columns = _cells(text, separator)
-        except csv.Error as error:
-            raise DataError(f"This is not delimited text ({error}). Save it as CSV.") from None
-        marks = {*_MISSING, *map(str, [missing] if isinstance(missing, str) else missing)}
-        distinct = {
-            name: _distinct(cells, marks) for name, cells in zip(header, columns, strict=True)
-        }
-        decimal = decimal or _decimal_mark(
-            {name: cells for name, (_, cells) in distinct.items()}, separator
-        )
-        return pd.DataFrame({name: _typed(*column, decimal) for name, column in distinct.items()})
-
-
-def _regularity(text: str, separator: str) -> tuple[bool, float, int]:
-    """The true separator splits the header too, and the most lines into equally many cells."""
-    sample = islice(csv.reader(io.StringIO(text), delimiter=separator), _SAMPLE_LINES)
-    rows = [row for row in sample if "".join(row).strip()]
-    width, count = max(Counter(map(len, rows)).items(), key=lambda pair: pair[::-1], default=(0, 0))
-    return width > 1, count / max(len(rows), 1), width
-
-
-def _cells(text: str, separator: str) -> tuple[list[str], list[np.ndarray]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=False)
-    lines = [(reader.line_num, row) for row in reader if "".join(row).strip()]
-    filled = [sum(bool(cell.strip()) for cell in row) for _, row in lines[:_SAMPLE_LINES]]
-    if len(lines) < 2:
-        raise DataError("The file needs a header row and at least one row of data.")
-    # A title fills a cell or two. The header fills about as many as the fullest row does.
-    start = next(
-        i for i, count in enumerate(filled) if count >= max(max(filled) - 1, min(2, max(filled)))
-    )
-    (header_line, header), body = lines[start], lines[start + 1 :]
-    header = [name.strip() for name in header]
-    while not header[-1]:
-        header.pop()
-    for line, row in body:
-        if len(row) < len(header) or "".join(row[len(header) :]).strip():
+        _check(decimal, dates, options)
+        kind = _format(Path(path))
+        if foreign := [name for name in options if name not in kind.options]:
             raise DataError(
-                f"Line {line} has {len(row)} cells, but the header (line {header_line}) has"
-                f" {len(header)}. Remove notes and totals, and quote cells that hold {separator!r}."
+                f"The {foreign[0]} option does not apply to this file, which is {kind.name}. Leave"
+                " it out."
             )
-    if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise DataError(f"The header (line {header_line}) repeats {listing(repeated)}. Rename one.")
-    if not body:
-        raise DataError("The file needs a header row and at least one row of data.")
-    grid = np.array([row[: len(header)] for _, row in body], dtype=object)
-    kept = [j for j, name in enumerate(header) if name or "".join(grid[:, j]).strip()]
-    return [header[j] or f"column_{j + 1}" for j in kept], [grid[:, j] for j in kept]
+        source, absent = kind.read(Path(path), **options), Missing(missing)
+        columns = typed_columns(source, absent, decimal, dates)
+        for name in columns.keys() & source.labels.keys():
+            columns[name] = labelled(columns[name], source.labels[name], absent)
+        frame = pd.DataFrame(columns, copy=False)
+        if frame.empty:
+            raise DataError("The file needs at least one row of data.")
+        if source.numbers and footer is None:
+            refuse_footers(frame, source)
+    if source.provenance:
+        frame.attrs["provenance"] = source.provenance
+    return frame
 
 
-def _distinct(cells: np.ndarray, missing: set[str]) -> tuple[np.ndarray, list[str | None]]:
-    """Each row's code, and the distinct cells: None where missing."""
-    codes, found = pd.factorize(cells)
-    return codes, [None if (text := cell.strip()) in missing else text for cell in found]
+def _check(decimal: Any, dates: Any, options: dict[str, Any]) -> None:
+    separator = options.get("separator", ",")
+    if decimal not in (None, ".", ",") or not (
+        isinstance(separator, str) and re.fullmatch(r'[^"\r\n\0]', separator)
+    ):
+        raise DataError("decimal must be '.' or ',', and separator a single character.")
+    if dates is not None:
+        require_choice("order of dates", dates, ORDERS)
+    require_count("footer", options.get("footer", 0), 0, 1000)
 
 
-def _number_pattern(decimal: str) -> re.Pattern[str]:
-    mark = re.escape(decimal)
-    return re.compile(
-        rf"[-+\u2212]?(?:(?:(?:0|[1-9][0-9]*)(?:{mark}[0-9]*)?|{mark}[0-9]+)(?:[eE][-+]?[0-9]+)?|[Ii]nf)"
-    )
-
-
-def _all_numbers(cells: Iterable[str | None], decimal: str) -> bool:
-    is_number = _number_pattern(decimal).fullmatch
-    return all(
-        cell is None or is_number(cell) or cell.casefold() in _MISSING_NUMBERS for cell in cells
-    )
-
-
-def _decimal_mark(columns: dict[str, list[str | None]], separator: str) -> str:
-    """The mark that some number shows to be decimal. In 1,234 or 1.234 it might group thousands."""
-    seen: dict[str, tuple[str, str]] = {}
-    for mark in ".,":
-        for name, cells in columns.items():
-            marked = [cell for cell in cells if cell and mark in cell]
-            if marked and _all_numbers(cells, mark):
-                grouped = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}").fullmatch
-                if (mark, separator) == (".", ",") or not all(map(grouped, marked)):
-                    return mark
-                seen[mark] = name, marked[0]
-    if seen:
-        name, cell = next(iter(seen.values()))
-        raise DataError(
-            f"In column {name!r}, {cell!r} could be a decimal or thousands. Say which mark is the"
-            " decimal one, '.' or ',', with the decimal option."
-        )
-    return "."
-
-
-def _typed(codes: np.ndarray, cells: list[str | None], decimal: str) -> pd.Series:
-    folded = [None if cell is None else cell.casefold() for cell in cells]
-    # Ids too long for a float stay text, or different people would share one.
-    if _all_numbers(cells, decimal) and not any(c and c.isdigit() and len(c) > 15 for c in cells):
-        values = np.array([
-            np.nan if cell is None or cell in _MISSING_NUMBERS else float(cell.translate(_PLAIN))
-            for cell in folded
-        ])  # fmt: skip
-        whole = all(cell and cell.lstrip("+-").isdigit() for cell in cells)
-        return pd.Series(values[codes].astype(int if whole else float))
-    if set(folded) <= {"true", "false", None}:
-        truth = np.array(
-            [None if cell is None else cell == "true" for cell in folded], dtype=object
-        )
-        return pd.Series(truth[codes], dtype="boolean" if None in folded else bool)
-    return pd.Series(np.array(cells, dtype=object)[codes])
+def _format(path: Path) -> _Format:
+    with accessing():
+        if path.is_dir():
+            return _PARQUET
+        if not path.is_file():  # a pipe can be read only once
+            return _TEXT
+        with path.open("rb") as file:
+            start = file.read(256)
+    for pattern, what in _NOT_DATA.items():
+        if re.match(pattern, start):
+            raise DataError(f"This is {what}. Give the data as CSV, or in another of the formats.")
+    return next((kind for kind in _FORMATS if re.match(kind.start, start, re.DOTALL)), _TEXT)

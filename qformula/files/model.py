@@ -1,7 +1,9 @@
 """A model file: ``[[stage]]`` tables, and `qlearn`'s options at the top level."""
 
 import inspect
+import re
 import tomllib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from os import PathLike
@@ -9,27 +11,33 @@ from typing import Any
 
 from qformula.errors import QFormulaError, located, require_choice
 from qformula.files.process_model import ProcessModel, process_model
-from qformula.files.text import read_text
+from qformula.files.text import opened
+from qformula.files.wide import widen
 from qformula.qlearning import METHODS, OPTIONS
 from qformula.trial.stage import Stage, place
 
 _NEED_PYTHON = ("functions", "learner", "propensity_learner")
 _STAGE_KEYS = [name for name in inspect.signature(Stage).parameters if name not in _NEED_PYTHON]
-_OPTIONS = ["method", *OPTIONS]
+_WIDEN_KEYS = list(inspect.signature(widen).parameters)[1:]
+_OPTIONS = ["method", "widen", *OPTIONS]
+
+MODEL_CHARACTERS = 200_000
+MODEL_DEPTH = 10
+_TOO_DEEP = f"Tables and lists are nested over {MODEL_DEPTH} deep, which no model needs."
+# tomllib's memory grows with the square of a dotted key's length.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){50}""")
 
 
 def read_model(
     path: str | PathLike[str],
 ) -> tuple[list[list[Stage]], dict[str, Any]] | ProcessModel:
-    """The stages, each as its branches, and the options; or a process's analysis."""
+    """The stages, each as its branches, and the options; or a process's analysis.
+
+    Beside `qlearn`'s own, the options may hold ``method``, and ``widen``: the keywords with which
+    to `widen` the data first.
+    """
     with located(str(path)):
-        try:
-            options = tomllib.loads(read_text(path))
-        except tomllib.TOMLDecodeError as error:
-            raise QFormulaError(
-                f"This is not valid TOML: {error}. Text needs straight quotes, and each stage"
-                " starts with [[stage]]."
-            ) from None
+        options = _contents(path)
         if "process" in options:
             return process_model(options)
         _require_keys(options, ["stage", "process", *_OPTIONS])
@@ -46,11 +54,54 @@ def read_model(
                     )
                 )
         require_choice("method", options.get("method", "qlearn"), METHODS)
+        if "widen" in options:
+            _check_widen(options["widen"])
     if isinstance(retention := options.get("retention"), dict):  # TOML's keys are always text
         options["retention"] = {int(k) if k.isdecimal() else k: v for k, v in retention.items()}
     if options.get("interval") in ("none", False):  # TOML has no null
         options["interval"] = None
     return stages, options
+
+
+def _contents(path: str | PathLike[str]) -> dict[str, Any]:
+    with opened(path) as file:
+        text = file.read(MODEL_CHARACTERS + 1)
+    if len(text) > MODEL_CHARACTERS:
+        raise QFormulaError(
+            f"A model file may have up to {MODEL_CHARACTERS:,} characters. Is this the data file?"
+        )
+    if _LONG_KEY.search(text):
+        raise QFormulaError(_TOO_DEEP)
+    try:
+        contents = tomllib.loads(unicodedata.normalize("NFC", text.removeprefix("\ufeff")))
+    except RecursionError:
+        raise QFormulaError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise QFormulaError(
+            f"This is not valid TOML: {error}. Text needs straight quotes, spaces must be plain"
+            " ones, and each stage starts with [[stage]]."
+        ) from None
+    _check_values(contents, "", 0)
+    return contents
+
+
+def _check_values(value: Any, key: str, depth: int) -> None:
+    if depth > MODEL_DEPTH:
+        raise QFormulaError(_TOO_DEEP)
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
+            _check_values(item, name, depth + 1)
+    elif not isinstance(value, str | int | float):
+        raise QFormulaError(f"{key!r} holds the date or time {value}. Put it in quotes.")
+    elif isinstance(value, int) and value.bit_length() > 128:  # the longest seed that numpy draws
+        raise QFormulaError(f"{key!r} holds a number that is too long. Check its digits.")
+
+
+def _check_widen(table: Any) -> None:
+    if isinstance(table, dict):
+        _require_keys(table, _WIDEN_KEYS)
+    if not isinstance(table, dict) or not {"id", "stage"} <= table.keys():
+        raise QFormulaError('widen needs two columns: widen = { id = "id", stage = "visit" }.')
 
 
 def trial_names(stages: list[list[Stage]], options: Mapping[str, Any]) -> set[str]:

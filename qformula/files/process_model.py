@@ -10,7 +10,6 @@ from qformula.formula.syntax import names, parse
 from qformula.policy_learning import learn_policy
 from qformula.policy_value import evaluate_policy
 from qformula.process.spec import Process
-from qformula.report.layout import Report
 from qformula.sequential import sequential_value
 
 _KEYS = [name for name in inspect.signature(Process).parameters if name != "functions"]
@@ -34,13 +33,14 @@ class ProcessModel:
         used = {name for node in nodes for name in names(node)}
         return used | {name for name in (process.treatment, process.id, process.time) if name}
 
-    def summaries(self, data: Any) -> Iterator[Report]:
+    def results(self, data: Any) -> Iterator[Any]:
+        """The analysis's result, and then its difference from `versus`."""
         result = _ANALYSES[self.analysis](self.process, data, **self.options)
-        yield result.summary()
+        yield result
         if self.versus in ("behaviour", "behavior"):
-            yield result.versus_behaviour().summary()
+            yield result.versus_behaviour()
         elif self.versus is not None:
-            yield result.versus(self.versus).summary()
+            yield result.versus(self.versus)
 
 
 def process_model(contents: Mapping[str, Any]) -> ProcessModel:

@@ -1,25 +1,53 @@
-"""A file's text."""
+"""Opening a file, with a refusal for whatever goes wrong."""
 
 import gzip
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
+from typing import IO, Any
 
-from qformula.errors import DataError
+from qformula.errors import DataError, QFormulaError
 
 
-def read_text(path: str | PathLike[str], encoding: str = "utf-8") -> str:
+@contextmanager
+def accessing() -> Iterator[None]:
     try:
-        opener = gzip.open if Path(path).suffix == ".gz" else open
-        with opener(path, "rt", encoding=encoding) as file:
-            return str(file.read()).removeprefix("\ufeff")
+        yield
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise DataError(f"The file cannot be opened: {reason}.") from None
-    except LookupError:
+
+
+@contextmanager
+def opened(path: str | PathLike[str], encoding: str = "utf-8") -> Iterator[IO[str]]:
+    """A file's text, unpacked if its name ends in .gz."""
+    opener: Any = gzip.open if Path(path).suffix.lower() == ".gz" else open
+    try:
+        "".encode(encoding)
+    except (LookupError, TypeError):
         raise DataError(f"Unknown encoding {encoding!r}. Try 'cp1252' or 'utf-16'.") from None
+    try:
+        with accessing(), opener(path, "rt", encoding=encoding) as file:
+            yield file
     except UnicodeError:
         raise DataError(
             f"This is not {encoding} text. Save it as UTF-8 (in Excel, 'CSV UTF-8'), or for a data"
             " file give its encoding, such as cp1252 or utf-16."
         ) from None
+
+
+@contextmanager
+def parsing(kind: str) -> Iterator[None]:
+    """Libraries report a damaged file with whichever exception the damage happens to cause."""
+    try:
+        yield
+    except QFormulaError:
+        raise
+    except Exception as error:
+        raise DataError(
+            f"This cannot be read as {kind} data ({str(error).strip() or type(error).__name__}). If"
+            " it is damaged, cut short or protected by a password, save or copy it again, with no"
+            " password."
+        ) from error

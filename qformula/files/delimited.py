@@ -1,0 +1,76 @@
+"""Delimited text, as coordinators export it."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from qformula.errors import DataError
+from qformula.files.cells import Source
+from qformula.files.layout import SAMPLE_ROWS, Layout, Row, filled
+from qformula.files.text import opened
+
+_SEPARATORS = (",", ";", "\t", "|")
+_BLOCK_ROWS = 500
+
+
+def read_delimited(
+    path: Path, separator: str | None = None, encoding: str = "utf-8", footer: int | None = None
+) -> Source:
+    with opened(path, encoding) as file:
+        lines = _lines(file)
+        sample = list(islice(lines, SAMPLE_ROWS)) or [""]
+        sample[0] = sample[0].removeprefix("\ufeff")
+        if declared := re.fullmatch(r'"?sep=(.)"?\n', sample[0]):  # Excel's own hint
+            separator, sample[0] = separator or declared[1], "\n"
+        try:
+            separator = separator or max(_SEPARATORS, key=lambda mark: _regularity(sample, mark))
+            layout = Layout(_rows(chain(sample, lines), separator), "Line", footer)
+            # A string for each cell would take six times the memory, so they are kept joined.
+            body, blocks = layout.body(), []
+            while rows := list(islice(body, _BLOCK_ROWS)):
+                blocks.append(["\0".join(cells) for cells in zip(*rows, strict=True)])
+        except csv.Error as error:
+            raise DataError(
+                f"This is not delimited text, or a quotation mark is never closed ({error})."
+            ) from None
+    columns = ("\0".join(parts).split("\0") for parts in zip(*blocks, strict=True))
+    return Source(layout.named(columns), layout.unit, layout.numbers, point=separator == ",")
+
+
+def _lines(file: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(file, 1):
+        if "\0" in line:
+            raise DataError(
+                f"Line {number} holds a zero byte, so the file is damaged or is not text. Export it"
+                " again, or if it is UTF-16 give that as its encoding."
+            )
+        yield line
+
+
+def _regularity(lines: list[str], separator: str) -> tuple[bool, float, int]:
+    """The true separator splits the header too, and the most lines into equally many cells."""
+    rows = [row for row in csv.reader(lines, delimiter=separator) if filled(row)]
+    width, count = max(Counter(map(len, rows)).items(), key=lambda pair: pair[::-1], default=(0, 0))
+    return width > 1, count / max(len(rows), 1), width
+
+
+def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    number = 1
+    for cells in reader:
+        if reader.line_num > number and any(_holds_rows(c, separator, len(cells)) for c in cells):
+            raise DataError(
+                f"A quotation mark on line {number} makes one cell of the rows down to line"
+                f" {reader.line_num}. Close it or remove it."
+            )
+        yield number, cells
+        number = reader.line_num + 1
+
+
+def _holds_rows(cell: str, separator: str, width: int) -> bool:
+    """A comment may run over several lines, but not with a whole row's separators on each."""
+    later_lines = filled(cell.split("\n")[1:])
+    return "\n" in cell.rstrip() and cell.count(separator) >= later_lines * (width - 1)

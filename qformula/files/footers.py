@@ -1,0 +1,75 @@
+"""Totals, means and notes typed beside a table's rows, which would pass for people."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from qformula.arrays import Floats
+from qformula.errors import DataError
+from qformula.files.cells import Source
+
+_LAST_ROWS = 8
+_CHANCE = 1e-4  # of a person's row looking as much like a summary
+_SUMMARY = re.compile(
+    r"(?i)\W*((grand |sub|column )?totals?|sums?|means?|averages?|avg|medians?|overall|count"
+    r"|sd|st\.? ?dev|gesamt|summe|mittelwert|moyenne|totaal|totale)\W*(\(.*\))?"
+)
+
+
+def refuse_footers(frame: pd.DataFrame, source: Source) -> None:
+    """Look at the last few rows, and at the first."""
+    n = len(frame)
+    if n < 4:
+        return
+    for row in (*range(max(3, n - _LAST_ROWS), n), 0):
+        cells, others = frame.iloc[row], frame.iloc[:row] if row else frame.iloc[1:]
+        if _is_worded(cells, others) or _is_computed(cells, others):
+            leave = f", or leave it out by giving {n - row} as the footer option" if row else ""
+            raise DataError(
+                f"{source.unit} {source.numbers[row]} is a note or summarises the other rows, and"
+                f" would count as a person. Remove it{leave}. If it really is data, give 0 as the"
+                " footer option."
+            )
+
+
+def _is_worded(cells: pd.Series, others: pd.DataFrame) -> bool:
+    """It begins with a word such as Total, or holds only a phrase in a column that has none."""
+    given = cells.dropna()
+    if given.empty or not isinstance(text := given.iloc[0], str):
+        return False
+    column = others[given.index[0]]
+    if _SUMMARY.fullmatch(text):
+        return not (column == text).any()
+    alone = len(given) == 1 and len(cells) > 2 and " " in text
+    return alone and not any(" " in str(cell) for cell in column.dropna().unique())
+
+
+def _is_computed(cells: pd.Series, others: pd.DataFrame) -> bool:
+    """Most of its numbers are their column's sum or mean, as no person's would be by chance."""
+    numeric = [name for name in cells.dropna().index if others[name].dtype.kind in "iuf"]
+    chances = [_chance(float(cells[name]), others[name].to_numpy(float)) for name in numeric]
+    matched = [chance for chance in chances if chance is not None]
+    if not matched or 2 * len(matched) < len(chances):
+        return False
+    blanks = [_share(others[name].isna().to_numpy()) for name in cells.index[cells.isna()]]
+    return bool(np.prod(matched) * min(blanks, default=1) < _CHANCE)
+
+
+def _chance(value: float, column: Floats) -> float | None:
+    """If `value` is the column's sum or mean to the digits shown, how often a cell is as close."""
+    column = column[np.isfinite(column)]
+    if not len(column) or not np.isfinite(value):
+        return None
+    decimals = len(np.format_float_positional(value).partition(".")[2])
+    rounding = 0.5 * 10.0**-decimals + 1e-9 * abs(value)
+    for summary in (column.sum(), column.mean()):
+        if abs(value - summary) <= rounding:
+            share = _share(np.abs(column - summary) <= rounding)
+            # Far outside the column's range, a match is less likely than any count can show.
+            return share**2 if abs(value) > 2 * np.abs(column).max() else share
+    return None
+
+
+def _share(rows: np.ndarray) -> float:
+    return float((rows.sum() + 1) / (len(rows) + 1))
