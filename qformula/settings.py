@@ -12,6 +12,7 @@ from qformula.engine.carry import ESTIMATORS, CarryRule, shrinkage
 from qformula.errors import QFormulaError, require_choice
 
 INTERVALS = ("auto", "hybrid", "percentile", "m-out-of-n", "adaptive", "double-bootstrap")
+WORKERS = 4096
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,11 @@ class Settings:
             )
         require_between("level", self.level, 0, 1, example=0.95)
         require_between("pretest_level", self.pretest_level, 0, 1, example=0.08)
-        if self.multiplier != 0:
+        if self.multiplier != 0 or self.multiplier is False:
             require_between("multiplier", self.multiplier, 0, np.inf, example=3)
         if isinstance(self.xi, str):
             require_choice("xi", self.xi, ("double-bootstrap",))
-        elif self.xi != 0:
+        elif self.xi != 0 or self.xi is False:
             require_between("xi", self.xi, 0, np.inf, example=0.1)
         if not isinstance(self.maximize, bool | np.bool_):
             raise QFormulaError(f"maximize must be True or False; got {self.maximize!r}.")
@@ -61,7 +62,7 @@ class Settings:
             fewest = 0 if self.interval == "auto" else int(np.ceil(2 / (1 - self.level) - 1 - 1e-9))
             require_count("n_boot", self.n_boot, fewest, limits.RESAMPLES)
             if "double-bootstrap" in (self.interval, self.xi):
-                most = limits.INNER_RESAMPLES // self.n_boot
+                most = limits.INNER_RESAMPLES // max(self.n_boot, 1)
                 require_count("n_inner", self.n_inner, fewest, most)
 
     @property
@@ -93,16 +94,20 @@ def require_count(name: str, value: Any, least: int, most: int) -> None:
 
 
 def require_jobs(n_jobs: Any) -> None:
-    if n_jobs is not None and (not isinstance(n_jobs, Integral) or n_jobs == 0):
-        raise QFormulaError(f"n_jobs must be a number of workers, or -1 for all; got {n_jobs!r}.")
+    whole = isinstance(n_jobs, Integral) and not isinstance(n_jobs, bool)
+    if n_jobs is not None and not (whole and 0 < abs(n_jobs) <= WORKERS):
+        raise QFormulaError(
+            f"n_jobs must be a number of workers up to {WORKERS:,}, or -1 for all; got {n_jobs!r}."
+        )
 
 
 def seed_from(rng: Any) -> int:
     """A whole number that reproduces the analysis, whatever form `rng` took."""
+    refusal = f"rng must be a non-negative whole number or a numpy Generator; got {rng!r}."
+    if isinstance(rng, bool):  # True would be the seed 1, not a random one
+        raise QFormulaError(refusal)
     try:
         generator = np.random.default_rng(rng)
     except (TypeError, ValueError):
-        raise QFormulaError(
-            f"rng must be a non-negative whole number or a numpy Generator; got {rng!r}."
-        ) from None
+        raise QFormulaError(refusal) from None
     return int(rng) if isinstance(rng, Integral) else int(generator.integers(2**31))

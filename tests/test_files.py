@@ -57,6 +57,11 @@ def test_forms_of_one_file(tmp_path, text):
         (CLEAN.replace("1.5", "1,5"), "Line 2 has 5 cells"),
         (CLEAN.replace("ok", "arm"), "repeats 'arm'"),
         ("a;b\n1,234;1\n12;0\n", "'1,234' could be a decimal or thousands"),
+        ('a,b\n1,"5 tall\n2,x\n3,y\n', "quotation mark on line 2"),
+        ('a,b,c\n1,",x\n2,",y\n3,z,z\n', "quotation mark on line 2"),
+        ('a,b\n1,"two\nlines"\n' + "1,2\n" * 900 + "3\n", "Line 904 has 1 cells"),
+        ("a;b;c\n1,234;1.5;2,5\n", "'1,234' could be"),
+        ("a,b\n1,2\n3,\0\0\0\n", "Line 3 holds a zero byte"),
         ("a,b\n", "at least one row"),
         ("", "at least one row"),
         ("dur\xe9e,b\n1,2\n".encode("cp1252"), "not utf-8 text"),
@@ -71,6 +76,77 @@ def test_options_settle_what_is_ambiguous(tmp_path):
     text = "dur\xe9e;b\n1,234;-99\n12;0\n".encode("cp1252")
     found = read(tmp_path, text, decimal=",", encoding="cp1252", missing=["-99"])
     pd.testing.assert_frame_equal(found, pd.DataFrame({"dur\xe9e": [1.234, 12], "b": [np.nan, 0]}))
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1,234.5", "12", "n/a"], [1234.5, 12, np.nan]),
+        (["1.234,5", "\u22120,5"], [1234.5, -0.5]),
+        (["1\xa0234,5", "1e3"], [1234.5, 1000]),
+        (["0.1", "0.30000000000000004", "-Inf"], [0.1, 0.30000000000000004, -np.inf]),
+        (["1,2,3", "12"], ["1,2,3", "12"]),
+        (["1234567890123456", "1"], ["1234567890123456", "1"]),
+        (["null", "cafe\u0301"], ["null", "caf\xe9"]),
+        (["1_000", "2"], ["1_000", "2"]),
+    ],
+)
+def test_what_cells_mean(tmp_path, cells, values):
+    found = read(tmp_path, "k;v\n" + "".join(f"k;{cell}\n" for cell in cells))["v"]
+    pd.testing.assert_series_equal(found, pd.Series(values, name="v"), check_exact=True)
+
+
+def test_a_codec_that_is_no_encoding_is_refused(tmp_path):
+    for encoding in ("utf-9", "hex", 8):
+        with pytest.raises(qf.DataError, match="Unknown encoding"):
+            read(tmp_path, CLEAN, encoding=encoding)
+
+
+def dated_log(start, days):
+    rng = np.random.default_rng(1)
+    times = pd.date_range(start, periods=4 * days, freq="6h")
+    columns = {"x": rng.normal(size=len(times)), "a": rng.integers(0, 2, len(times))}
+    log = pd.DataFrame({"t": times, **columns, "y": rng.normal(size=len(times))})
+    return log.drop(index=[7, 8]).sample(frac=1, random_state=1)
+
+
+def value(log):
+    process = qf.Process("y ~ a * x", "a", time="t", discount=0.5)
+    return qf.evaluate_policy(process, log, 1).value()
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%Y-%m-%d %H:%M",
+        "%Y/%m/%d %H:%M",
+        "%Y-%m-%dT%H:%M:%SZ",
+        "%d/%m/%Y %H:%M",
+        "%d.%m.%Y %H:%M:%S",
+        "%m/%d/%Y %I:%M %p",
+        "%m/%d/%y %H:%M",
+        "%d %b %Y %H:%M",
+        "%B %d, %Y, %H:%M",
+        "%d%b%Y:%H:%M:%S",
+    ],
+)
+def test_dates_that_can_be_read_one_way(tmp_path, spelling):
+    log = dated_log("2024-02-20", 20)
+    found = read(tmp_path, log.to_csv(index=False, date_format=spelling))
+    assert list(pd.to_datetime(found["t"]).dt.tz_localize(None)) == list(log["t"])
+    pd.testing.assert_frame_equal(value(found), value(log))
+
+
+@pytest.mark.parametrize(
+    ("spelling", "order"),
+    [("%d/%m/%Y", "dmy"), ("%m/%d/%Y", "mdy"), ("%d.%m.%Y", "dmy"), ("%y-%m-%d", "ymd")],
+)
+def test_dates_that_can_be_read_two_ways_are_not_guessed(tmp_path, spelling, order):
+    log = dated_log("2024-03-01", 12)
+    text = log.to_csv(index=False, date_format=f"{spelling} %H:%M")
+    with pytest.raises(qf.DataError, match="The time 't' holds"):
+        value(read(tmp_path, text))
+    assert list(read(tmp_path, text, dates=order)["t"]) == list(log["t"])
 
 
 MODEL = """
@@ -93,6 +169,7 @@ treatment = "A2"
 eligible = "R == 0"
 options = ["augment", "intensify", "switch"]
 """
+PROCESS = '[process]\nformula = "Y ~ A1"\ntreatment = "A1"\ntime = "X1"\ndiscount = 0.5\n'
 DATA = str(REFERENCE / "sim_feasible_sets.csv")
 
 
@@ -118,7 +195,28 @@ def test_the_command_prints_the_summary(tmp_path):
         (MODEL.replace('"R == 1"', "true"), "Write formulas and conditions as text"),
         ('[stage]\nformula = "Y ~ A1"\ntreatment = "A1"', "double brackets"),
         (None, "cannot be opened"),
+        ("", "double brackets"),
+        ("widen = 'id'" + MODEL, "widen needs two columns"),
+        ("widen = {id = 'a', stages = 'b'}" + MODEL, "Did you mean 'stage'?"),
+        ("#" * 200_001, "up to 200,000 characters"),
+        ("a = " + "[" * 5000, "nested over 10 deep"),
+        ("a = " + "[" * 20 + "]" * 20, "nested over 10 deep"),
+        ("a." * 90_000 + "a = 1", "nested over 10 deep"),
+        ("n_boot = " + "9" * 5000, "not valid TOML"),
+        ("n_boot = 0x" + "f" * 5000, "'n_boot' holds a number that is too long"),
+        ("level = 2024-01-31" + MODEL, "'level' holds the date"),
+        (f"retention = {{{'9' * 5000} = '~ X1'}}" + MODEL, "for stages 1 to 2"),
+        ("n_jobs = 1_000_000" + MODEL, "workers up to 4,096"),
+        ("multiplier = false" + MODEL, "multiplier must be a number"),
+        ("n_boot = 0\nxi = 'double-bootstrap'\nn_inner = -1" + MODEL, "n_inner must be"),
+        (MODEL.replace("rng = 1", "rng = true"), "rng must be"),
+        (MODEL.replace('"switch"', '"switch", {}'), "options must be a list"),
+        (PROCESS + "step = 5e-324", "step must be"),
+        (PROCESS + "step = true", "step must be"),
+        (PROCESS + "terminl = 'R'", "Did you mean 'terminal'?"),
+        (PROCESS.replace("[process]", "[proces]"), "Did you mean 'process'?"),
     ],
+    ids=lambda text: str(text)[-30:],
 )
 def test_a_mistake_gets_a_message_and_exit_code_one(tmp_path, capsys, model, message):
     if model is not None:

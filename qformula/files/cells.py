@@ -129,13 +129,12 @@ class _Cells:
 
     def others(self, dates: str | None) -> pd.Series:
         """Truth values, dates, or else text."""
-        stored = self.distinct[self.is_stored]
         texts = pd.Series([label(cell) for cell in self.distinct], dtype=object)
         texts = texts[np.array([not self.missing.matches(text) for text in texts], dtype=bool)]
         values: Any = None
         if all(text.casefold() in ("true", "false") for text in texts):
             values = (texts.str.casefold() == "true").astype("boolean")
-        elif len(stored) >= len(texts) and all(isinstance(cell, date) for cell in stored):
+        elif all(isinstance(cell, date) for cell in self.distinct[texts.index]):
             with suppress(ValueError):  # before pandas 3, a year such as 9999 is out of bounds
                 values = pd.to_datetime(pd.Series(self.distinct[texts.index], texts.index))
         else:

@@ -13,7 +13,7 @@ _LAST_ROWS = 8
 _CHANCE = 1e-4  # of a person's row looking as much like a summary
 _SUMMARY = re.compile(
     r"(?i)\W*((grand |sub|column )?totals?|sums?|means?|averages?|avg|medians?|overall|count"
-    r"|sd|st\.? ?dev|gesamt|summe|mittelwert|moyenne|totaal|totale)\W*(\(.*\))?"
+    r"|gesamt|summe|mittelwert|moyenne|totaal|totale)\W*(\(.*\))?"
 )
 
 

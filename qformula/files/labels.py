@@ -36,7 +36,7 @@ def labelled(column: pd.Series, labels: Mapping[Any, str], missing: Missing) -> 
         return pd.Series(np.array([*(names.get(c, label(c)) for c in found), None])[rows])
     # A level called 4 would let `site == 1` pass as a comparison of codes, and match nobody.
     levels = [names.get(code, f"code {label(code)}") for code in found]
-    return pd.Series(pd.Categorical.from_codes(rows, levels))
+    return pd.Series(pd.Categorical.from_codes(rows, pd.Index(levels, name="value label")))
 
 
 def _anchors(codes: list[float], found: pd.Index) -> bool:

@@ -57,8 +57,10 @@ def read_model(
         if "widen" in options:
             _check_widen(options["widen"])
     if isinstance(retention := options.get("retention"), dict):  # TOML's keys are always text
-        options["retention"] = {int(k) if k.isdecimal() else k: v for k, v in retention.items()}
-    if options.get("interval") in ("none", False):  # TOML has no null
+        options["retention"] = {
+            int(k) if re.fullmatch("[1-9][0-9]?", k) else k: v for k, v in retention.items()
+        }
+    if options.get("interval") == "none" or options.get("interval") is False:  # TOML has no null
         options["interval"] = None
     return stages, options
 

@@ -1,6 +1,5 @@
 """SAS, SPSS and Stata files, through pyreadstat, which makes declared missing codes missing."""
 
-import re
 from collections.abc import Collection
 from os import PathLike
 from pathlib import Path
@@ -12,6 +11,8 @@ from qformula.errors import DataError, located, require_choice
 from qformula.files.cells import Source, tidy
 from qformula.files.text import parsing
 from qformula.optional import need
+
+_WIDTH = "0123456789."
 
 
 def read_statistical(
@@ -48,9 +49,9 @@ def read_statistical(
 
 
 def _formatted(used: dict[str, str | None], formats: dict[str, Any]) -> dict[str, Any]:
-    """Each column's labels. A column names its format with a width, as in ARMF8."""
-    known = {name.upper(): labels for name, labels in formats.items()}
-    wanted = {name: re.sub(r"[\d.]+$", "", text or "").upper() for name, text in used.items()}
+    """Each column's labels. A format may be named with a width and a point, as in ``ARM8.``."""
+    known = {name.rstrip(_WIDTH).upper(): labels for name, labels in formats.items()}
+    wanted = {name: (text or "").rstrip(_WIDTH).upper() for name, text in used.items()}
     if not (labels := {name: known[text] for name, text in wanted.items() if text in known}):
         raise DataError("No column uses any of the catalog's formats. Give this file's catalog.")
     return labels

@@ -76,6 +76,8 @@ class Process:
             raise QFormulaError(
                 f"discount must be at least 0 and below 1, such as 0.9; got {discount!r}."
             )
+        if isinstance(self.step, bool) or (isinstance(self.step, float) and 0 < self.step < 1e-15):
+            raise QFormulaError(f"step must be the time between decisions; got {self.step!r}.")
         if self.terminal_marks is not None:
             require_choice("terminal_marks", self.terminal_marks, ("state", "transition"))
         # A stage checks and copies the parts that the two horizons share.

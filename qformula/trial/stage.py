@@ -142,11 +142,13 @@ def _copied(options: Any) -> Any:
 
 def _option_list(options: Any) -> tuple[Any, ...]:
     listed = () if isinstance(options, str) or not isinstance(options, Iterable) else tuple(options)
-    if not listed:
+    listed = tuple(tuple(option) if isinstance(option, list) else option for option in listed)
+    values = (value for o in listed for value in (o if isinstance(o, tuple) else (o,)))
+    if not listed or any(isinstance(value, Mapping | list | tuple) for value in values):
         raise QFormulaError(
             f"options must be a list of treatments, or {{condition: list}}; got {options!r}."
         )
-    return tuple(tuple(option) if isinstance(option, list) else option for option in listed)
+    return listed
 
 
 Stages = Stage | Sequence[Stage | Sequence[Stage]]
