@@ -110,7 +110,10 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format(tmp_path, name):
     WRITERS[name](tmp_path / name)
-    assert_same_trial(qf.read_data(tmp_path / name).rename(columns={"ID": "id"}))
+    data = qf.read_data(tmp_path / name)
+    if name == "data.por":  # which holds names in capitals, and numbers as text in base 30
+        data = data.rename(columns={"ID": "id"}).round(12)
+    assert_same_trial(data)
 
 
 @pytest.fixture
@@ -145,6 +148,23 @@ def test_a_file_cut_short_is_refused(tmp_path, sas, name):
         path.write_bytes(whole[:length])
         with pytest.raises(qf.DataError):
             qf.read_data(path)
+
+
+@pytest.mark.parametrize("name", ["v5.xpt", "v8.xpt", "data.dta"])
+def test_losing_only_the_last_rows_or_the_labels_is_noticed(tmp_path, name):
+    WRITERS[name](path := tmp_path / name)
+    path.write_bytes(path.read_bytes()[:-160])
+    with pytest.raises(qf.DataError, match="cut short"):
+        qf.read_data(path)
+
+
+def test_a_file_that_crashes_the_library_is_refused(tmp_path):
+    sav(path := tmp_path / "data.sav")
+    contents = bytearray(path.read_bytes())
+    contents[340], contents[375] = 36, 92
+    path.write_bytes(contents)
+    with pytest.raises(qf.DataError, match="cannot be read as SPSS"):
+        qf.read_data(path)
 
 
 @pytest.mark.parametrize(

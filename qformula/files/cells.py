@@ -149,11 +149,9 @@ class _Cells:
 
 def _stored(cell: Any) -> Any:
     """A cell that is not text, as a float or a date if it is one, and otherwise as text."""
-    if isinstance(cell, bool) or (isinstance(cell, int | Decimal) and abs(cell) >= _LONG):
-        return str(cell)
-    if isinstance(cell, int | float | Decimal):
+    if isinstance(cell, int | Decimal) and not isinstance(cell, bool) and -_LONG < cell < _LONG:
         return float(cell)
-    return cell if isinstance(cell, date) else str(cell)
+    return cell if isinstance(cell, float | date) else str(cell)
 
 
 def _pattern(decimal: str) -> str:

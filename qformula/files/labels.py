@@ -43,4 +43,5 @@ def _anchors(codes: list[float], found: pd.Index) -> bool:
     """Whether the labels are evenly spaced from end to end of a rating scale, such as 0 to 10."""
     low, high, steps = codes[0], codes[-1], set(np.diff(codes))
     usual = low in (0, 1, -high) and high in _SCALE_TOPS and high - low >= 3
-    return usual and len(steps) == 1 and min(steps) > 1 and low <= found[0] and found[-1] <= high
+    within = low <= found[0] and found[-1] <= high
+    return bool(usual and within and len(steps) == 1 and min(steps) > 1)

@@ -1,7 +1,9 @@
 """SAS, SPSS and Stata files, through pyreadstat, which makes declared missing codes missing."""
 
-from collections.abc import Collection
-from os import PathLike
+import faulthandler
+from collections.abc import Callable, Collection
+from concurrent.futures import BrokenExecutor
+from os import SEEK_END, PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from qformula.files.cells import Source, tidy
 from qformula.files.text import parsing
 from qformula.optional import need
 
+_CUT_SHORT = "The file is cut short or damaged. Copy it again."
 _WIDTH = "0123456789."
 
 
@@ -25,13 +28,15 @@ def read_statistical(
 ) -> Source:
     library = need("pyreadstat", f"Reading a {program} file")
     with parsing(program):
+        frame, about = _apart(getattr(library, reader), path, options)
         if reader == "read_xport":
-            _check_transport(path.read_bytes())
-        frame, about = getattr(library, reader)(str(path), **options)
+            _check_transport(path.read_bytes(), sum(about.variable_storage_width.values()))
+        elif reader == "read_dta":
+            _check_stata(path)
     labels = about.variable_value_labels
     if catalog is not None:
         with located(f"The catalog {catalog}"), parsing("SAS format"):
-            formats = library.read_sas7bcat(str(catalog), **options)[1].value_labels
+            formats = _apart(library.read_sas7bcat, Path(catalog), options)[1].value_labels
         labels = _formatted(about.original_variable_types, formats)
     if codes is True:
         labels = {}
@@ -48,6 +53,28 @@ def read_statistical(
     return Source(columns, point=True, labels={tidy(name): labels[name] for name in labels})
 
 
+def _apart(read: Callable[..., Any], path: Path, options: dict[str, str]) -> Any:
+    """Read in a worker: some damaged files crash the library, and would end the user's session."""
+    from joblib import Parallel, delayed  # slow to import
+
+    try:
+        # With one job, joblib would use this process.
+        [found] = Parallel(2, backend="loky")([delayed(_attempt)(read, path.resolve(), options)])
+    except BrokenExecutor:
+        raise ValueError("it crashed the reader") from None
+    if isinstance(found, Exception):
+        raise found
+    return found
+
+
+def _attempt(read: Callable[..., Any], path: Path, options: dict[str, str]) -> Any:
+    faulthandler.disable()  # or the worker would print a traceback as it crashed
+    try:
+        return read(str(path), **options)
+    except Exception as error:  # raised, it would make joblib start new workers for the next file
+        return error
+
+
 def _formatted(used: dict[str, str | None], formats: dict[str, Any]) -> dict[str, Any]:
     """Each column's labels. A format may be named with a width and a point, as in ``ARM8.``."""
     known = {name.rstrip(_WIDTH).upper(): labels for name, labels in formats.items()}
@@ -57,9 +84,19 @@ def _formatted(used: dict[str, str | None], formats: dict[str, Any]) -> dict[str
     return labels
 
 
-def _check_transport(contents: bytes) -> None:
-    """A transport file does not count its rows, so the library would read these without a word."""
-    if len(contents) % 80:
-        raise DataError("This SAS transport file is cut short or damaged. Copy it again.")
+def _check_transport(contents: bytes, row_bytes: int) -> None:
+    """A transport file does not count its rows. It is in records of 80 bytes, padded by spaces."""
     if contents.count(b"HEADER RECORD*******MEMB") > 1:
         raise DataError("This SAS transport file holds several data sets. Export only one.")
+    spare = (len(contents) - contents.index(b"HEADER RECORD*******OBS") - 80) % row_bytes
+    if len(contents) % 80 or contents[len(contents) - spare :].strip(b" "):
+        raise DataError(_CUT_SHORT)
+
+
+def _check_stata(path: Path) -> None:
+    """The value labels come last, and the library does not notice if they are lost."""
+    with path.open("rb") as file:
+        tagged = file.read(1) == b"<"  # since Stata 13
+        file.seek(-32, SEEK_END)
+        if tagged and b"</stata_dta>" not in file.read():
+            raise DataError(_CUT_SHORT)

@@ -63,7 +63,7 @@ def widen(
         raise DataError("The data have no rows.")
     ids = table.series(id)
     _require_known(ids, id)
-    person = pd.factorize(ids)[0]
+    person = _identities(ids)
     position, suffixes = _stages(table.series(stage), stage, order)
     if len(repeats := np.flatnonzero(pd.Index(person * len(suffixes) + position).duplicated())):
         first = repeats[:1]

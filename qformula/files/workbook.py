@@ -60,7 +60,7 @@ def _xlsx_sheet(library: Any, values: Any, formulas: Any, stale: bool) -> _Sheet
         xml = source.read()
     spans = re.findall(rb'mergeCell ref="([A-Z0-9:]+)"', xml)
     bounds = [library.utils.range_boundaries(span.decode()) for span in spans]
-    rows, unsaved = [], set()
+    rows, unsaved = [], set[str]()
     has_formulas = re.search(rb"<(\w+:)?f[ >]", xml)
     for cells in values.iter_rows():
         rows.append([_shown(cell.value, cell.number_format) for cell in cells])
