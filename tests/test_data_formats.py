@@ -380,6 +380,15 @@ def test_a_row_below_the_table_is_not_a_person(tmp_path, write, rows):
     assert len(qf.read_data(path, footer=0)) == len(TRIAL) + len(rows)
 
 
+def test_means_are_noticed_in_a_small_file(tmp_path):
+    frame = TRIAL[["X1", "R", "Y"]][:12]
+    (tmp_path / "data.csv").write_text(
+        csv(pd.DataFrame([*frame.values, frame.mean().round(3).values]))
+    )
+    with pytest.raises(qf.DataError, match="Line 14 is a note or summarises"):
+        qf.read_data(tmp_path / "data.csv")
+
+
 def test_people_are_not_mistaken_for_totals(tmp_path):
     rng = np.random.default_rng(1)
     for n in rng.integers(4, 60, 40):

@@ -10,7 +10,7 @@ from qformula.errors import DataError
 from qformula.files.cells import Source
 
 _LAST_ROWS = 8
-_CHANCE = 1e-4  # of a person's row looking as much like a summary
+_CHANCE = 1e-5  # of a person's row looking as much like a summary
 _SUMMARY = re.compile(
     r"(?i)\W*((grand |sub|column )?totals?|sums?|means?|averages?|avg|medians?|overall|count"
     r"|gesamt|summe|mittelwert|moyenne|totaal|totale)\W*(\(.*\))?"
@@ -24,7 +24,9 @@ def refuse_footers(frame: pd.DataFrame, source: Source) -> None:
         return
     for row in (*range(max(3, n - _LAST_ROWS), n), 0):
         cells, others = frame.iloc[row], frame.iloc[:row] if row else frame.iloc[1:]
-        if _is_worded(cells, others) or _is_computed(cells, others):
+        with np.errstate(all="ignore"):  # a sum may overflow
+            found = _is_worded(cells, others) or _is_computed(cells, others)
+        if found:
             leave = f", or leave it out by giving {n - row} as the footer option" if row else ""
             raise DataError(
                 f"{source.unit} {source.numbers[row]} is a note or summarises the other rows, and"
@@ -62,10 +64,13 @@ def _chance(value: float, column: Floats) -> float | None:
     if not len(column) or not np.isfinite(value):
         return None
     decimals = len(np.format_float_positional(value).partition(".")[2])
-    rounding = 0.5 * 10.0**-decimals + 1e-9 * abs(value)
+    rounding = 0.5 * 10.0**-decimals + 1e-12 * abs(value)
+    spread = max(column.std(), rounding)
     for summary in (column.sum(), column.mean()):
         if abs(value - summary) <= rounding:
-            share = _share(np.abs(column - summary) <= rounding)
+            close = np.abs(column - summary) <= rounding
+            # If no cell is as close, the digits that agree say how unlikely that is.
+            share = _share(close) if close.any() else min(_share(close), rounding / spread)
             # Far outside the column's range, a match is less likely than any count can show.
             return share**2 if abs(value) > 2 * np.abs(column).max() else share
     return None
