@@ -28,6 +28,9 @@ def read_statistical(
 ) -> Source:
     library = need("pyreadstat", f"Reading a {program} file")
     with parsing(program):
+        if reader == "read_xport" and path.read_bytes().count(b"HEADER RECORD*******MEMB") > 1:
+            # The library would read the second as more rows of the first.
+            raise DataError("This SAS transport file holds several data sets. Export only one.")
         frame, about = _apart(getattr(library, reader), path, options)
         if reader == "read_xport":
             _check_transport(path.read_bytes(), sum(about.variable_storage_width.values()))
@@ -86,8 +89,6 @@ def _formatted(used: dict[str, str | None], formats: dict[str, Any]) -> dict[str
 
 def _check_transport(contents: bytes, row_bytes: int) -> None:
     """A transport file does not count its rows. It is in records of 80 bytes, padded by spaces."""
-    if contents.count(b"HEADER RECORD*******MEMB") > 1:
-        raise DataError("This SAS transport file holds several data sets. Export only one.")
     spare = (len(contents) - contents.index(b"HEADER RECORD*******OBS") - 80) % row_bytes
     if len(contents) % 80 or contents[len(contents) - spare :].strip(b" "):
         raise DataError(_CUT_SHORT)
