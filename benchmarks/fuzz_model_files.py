@@ -24,9 +24,8 @@ from hypothesis import strategies as st
 from joblib import parallel_config
 
 import qformula as qf
-from qformula.files.model import read_model, trial_names
-from qformula.files.process_model import ProcessModel
-from qformula.qlearning import METHODS, OPTIONS
+from qformula.files.model import read_model
+from qformula.qlearning import OPTIONS
 
 rng = np.random.default_rng(1)
 N = 120
@@ -115,12 +114,8 @@ def changed(model, changes):
 
 def fit(path):
     model = read_model(path)
-    if isinstance(model, ProcessModel):
-        return model.names, [str(result.summary()) for result in model.results(DATA)]
-    stages, options = model
-    data = qf.widen(DATA, **options.pop("widen")) if "widen" in options else DATA
-    names = trial_names(stages, options)
-    return names, str(METHODS[options.pop("method", "qlearn")](stages, data, **options).summary())
+    data = DATA if model.widen is None else qf.widen(DATA, **model.widen)
+    return model.analysis.names, [str(result) for result in model.analysis.results(data)]
 
 
 def main(examples=1500, chosen=0):

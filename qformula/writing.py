@@ -8,11 +8,19 @@ from pathlib import Path
 from qformula.errors import QFormulaError
 
 
+def writable(path: str | PathLike[str]) -> Path:
+    """The file that `path` names, through any link. It need not exist, but its folder must."""
+    target = Path(path).expanduser().resolve()
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise QFormulaError(f"{path}: This is not an ordinary file. Give a file's name.")
+    if not os.path.isdir(target.parent):
+        raise QFormulaError(f"{path}: The file cannot be written: its folder does not exist.")
+    return target
+
+
 def write_whole(path: str | PathLike[str], content: bytes) -> None:
     """A failed or interrupted write leaves any earlier file as it was."""
-    target = Path(path).expanduser().resolve()  # write through a link, not over it
-    if target.exists() and not target.is_file():
-        raise QFormulaError(f"{path}: This is not an ordinary file. Give a file's name.")
+    target = writable(path)
     draft = target.with_name(f".qformula-{os.urandom(8).hex()}.tmp")
     try:
         with open(draft, "xb") as file:

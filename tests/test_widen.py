@@ -103,8 +103,9 @@ def test_a_long_file_and_its_model_file_give_the_wide_trials_table(tmp_path):
         '[[stage]]\nformula = "y_1 ~ motivation * a_1"\ntreatment = "a_1"\n'
         '[[stage]]\nformula = "y_2 ~ y_1 * a_2"\ntreatment = "a_2"\n'
     )
-    stages, options = read_model(tmp_path / "model.toml")
-    found = qf.widen(qf.read_data(tmp_path / "long.csv"), **options["widen"])
+    model = read_model(tmp_path / "model.toml")
+    stages = model.analysis.stages
+    found = qf.widen(qf.read_data(tmp_path / "long.csv"), **model.widen)
     names = {"story": "a_1", "PQ6Quitstatus": "y_1", "FFarm": "a_2", "FF6Quitstatus": "y_2"}
     tables = (qf.qlearn(stages, d, rng=1).tidy() for d in (found, trial.rename(columns=names)))
     pd.testing.assert_frame_equal(*tables)

@@ -110,11 +110,7 @@ def write_report(
         Decimals for estimates and intervals; 4 by default.
     """
     results = listed(result)
-    if not str(path).lower().endswith((".html", ".htm")):
-        raise QFormulaError(
-            f"{path}: A report is a web page, so its name must end in .html. For other formats,"
-            " use export()."
-        )
+    check_report(path)
     if any(isinstance(each, Report) for each in results):
         raise QFormulaError(
             "A report needs the result itself, for its model. Leave out .summary()."
@@ -143,6 +139,17 @@ def write_report(
         versions=versions([origin for _, origin in origins]),
     )
     deliver(html.page(title, body), path)
+
+
+def check_report(path: Destination) -> None:
+    """Refuse a report that could not be written, whatever it held."""
+    if not str(path).lower().endswith((".html", ".htm")):
+        raise QFormulaError(
+            f"{path}: A report is a web page, so its name must end in .html. For other formats,"
+            " use export(), or --output at the command line."
+        )
+    for module in ("jinja2", "matplotlib"):
+        need(module, "Writing a report")
 
 
 def paragraph(origin: Origin) -> str:

@@ -58,7 +58,7 @@ def export(
     str or None
         The text, if there is no `path`.
     """
-    results, format = listed(result), _format(path, format)
+    results, format = listed(result), format_of(path, format)
     if format == "json":
         return deliver(as_json(results), path)
     reports = [_report(each, format) for each in results]
@@ -70,7 +70,7 @@ def export(
     return whole.write(format, path, digits=digits, caption=caption)
 
 
-def _format(path: Destination | None, format: str | None) -> str:
+def format_of(path: Destination | None, format: str | None) -> str:
     if path is not None and not isinstance(path, str | PathLike):
         raise QFormulaError(
             f"path must be a file's name; got a {type(path).__name__}. Put several results in a"

@@ -6,9 +6,11 @@ import tomllib
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+from qformula import limits
 from qformula.errors import QFormulaError, located, require_choice
 from qformula.files.process_model import ProcessModel, process_model
 from qformula.files.text import opened
@@ -19,63 +21,84 @@ from qformula.trial.stage import Stage, place
 _NEED_PYTHON = ("functions", "learner", "propensity_learner")
 _STAGE_KEYS = [name for name in inspect.signature(Stage).parameters if name not in _NEED_PYTHON]
 _WIDEN_KEYS = list(inspect.signature(widen).parameters)[1:]
-_OPTIONS = ["method", "widen", *OPTIONS]
+_OPTIONS = ["method", "widen", "provenance", *OPTIONS]
 
-MODEL_CHARACTERS = 200_000
-MODEL_DEPTH = 10
-_TOO_DEEP = f"Tables and lists are nested over {MODEL_DEPTH} deep, which no model needs."
+_TOO_DEEP = f"Tables and lists are nested over {limits.MODEL_DEPTH} deep, which no model needs."
 # tomllib's memory grows with the square of a dotted key's length.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){50}""")
 
 
-def read_model(
-    path: str | PathLike[str],
-) -> tuple[list[list[Stage]], dict[str, Any]] | ProcessModel:
-    """The stages, each as its branches, and the options; or a process's analysis.
+@dataclass(frozen=True)
+class TrialModel:
+    stages: list[list[Stage]]  # each as its branches
+    method: str
+    options: Mapping[str, Any]
 
-    Beside `qlearn`'s own, the options may hold ``method``, and ``widen``: the keywords with which
-    to `widen` the data first.
-    """
-    with located(str(path)):
-        options = _contents(path)
-        if "process" in options:
-            return process_model(options)
-        _require_keys(options, ["stage", "process", *_OPTIONS])
-        stages = []
-        for s, table in enumerate(_tables(options.pop("stage", None), "stage")):
+    @property
+    def names(self) -> set[str]:
+        """The names that may be columns."""
+        given = (self.options.get(key) for key in ("weights", "cluster"))
+        wanted = {name for name in given if isinstance(name, str)}
+        for s, branches in enumerate(self.stages):
             with located(place(s)):
-                branched = set(table) == {"branch"}
-                stages.append(
-                    list(
-                        map(
-                            _stage,
-                            _tables(table["branch"], "stage.branch") if branched else [table],
-                        )
-                    )
-                )
-        require_choice("method", options.get("method", "qlearn"), METHODS)
-        if "widen" in options:
-            _check_widen(options["widen"])
+                wanted.update(name for stage in branches for name in stage.names)
+        return wanted
+
+    def results(self, data: Any) -> list[Any]:
+        return [METHODS[self.method](self.stages, data, **self.options)]
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    text: str
+    analysis: TrialModel | ProcessModel
+    widen: Mapping[str, Any] | None  # the keywords with which to `widen` the data first
+    provenance: str | None  # a label for the data, such as "simulated"
+
+
+def read_model(path: str | PathLike[str]) -> ModelFile:
+    with located(str(path)):
+        with opened(path) as file:
+            text = file.read(limits.MODEL_CHARACTERS + 1).removeprefix("\ufeff")
+        options = _contents(text)
+        if not isinstance(provenance := options.pop("provenance", None), str | None):
+            raise QFormulaError('provenance must be text, as in provenance = "simulated".')
+        if "process" in options:
+            return ModelFile(text, process_model(options), None, provenance)
+        _require_keys(options, ["stage", "process", *_OPTIONS])
+        if (shape := options.pop("widen", None)) is not None:
+            _check_widen(shape)
+        return ModelFile(text, _trial_model(options), shape, provenance)
+
+
+def _trial_model(options: dict[str, Any]) -> TrialModel:
+    stages = []
+    for s, table in enumerate(_tables(options.pop("stage", None), "stage")):
+        with located(place(s)):
+            tables = (
+                _tables(table["branch"], "stage.branch") if set(table) == {"branch"} else [table]
+            )
+            stages.append([_stage(each) for each in tables])
+    require_choice("method", method := options.pop("method", "qlearn"), METHODS)
     if isinstance(retention := options.get("retention"), dict):  # TOML's keys are always text
         options["retention"] = {
             int(k) if re.fullmatch("[1-9][0-9]?", k) else k: v for k, v in retention.items()
         }
     if options.get("interval") == "none" or options.get("interval") is False:  # TOML has no null
         options["interval"] = None
-    return stages, options
+    return TrialModel(stages, method, options)
 
 
-def _contents(path: str | PathLike[str]) -> dict[str, Any]:
-    with opened(path) as file:
-        text = file.read(MODEL_CHARACTERS + 1)
-    if len(text) > MODEL_CHARACTERS:
+def _contents(text: str) -> dict[str, Any]:
+    if len(text) >= limits.MODEL_CHARACTERS:
         raise QFormulaError(
-            f"A model file may have up to {MODEL_CHARACTERS:,} characters. Is this the data file?"
+            f"A model file must have under {limits.MODEL_CHARACTERS:,} characters. Is this the data"
+            " file?"
         )
     if _LONG_KEY.search(text):
         raise QFormulaError(_TOO_DEEP)
     try:
-        contents = tomllib.loads(unicodedata.normalize("NFC", text.removeprefix("\ufeff")))
+        contents = tomllib.loads(unicodedata.normalize("NFC", text))
     except RecursionError:
         raise QFormulaError(_TOO_DEEP) from None
     except ValueError as error:
@@ -88,7 +111,7 @@ def _contents(path: str | PathLike[str]) -> dict[str, Any]:
 
 
 def _check_values(value: Any, key: str, depth: int) -> None:
-    if depth > MODEL_DEPTH:
+    if depth > limits.MODEL_DEPTH:
         raise QFormulaError(_TOO_DEEP)
     if isinstance(value, dict | list):
         for name, item in value.items() if isinstance(value, dict) else ((key, v) for v in value):
@@ -104,16 +127,6 @@ def _check_widen(table: Any) -> None:
         _require_keys(table, _WIDEN_KEYS)
     if not isinstance(table, dict) or not {"id", "stage"} <= table.keys():
         raise QFormulaError('widen needs two columns: widen = { id = "id", stage = "visit" }.')
-
-
-def trial_names(stages: list[list[Stage]], options: Mapping[str, Any]) -> set[str]:
-    """The names in a trial's model that may be columns."""
-    texts = [options[key] for key in ("weights", "cluster") if isinstance(options.get(key), str)]
-    wanted = set(texts)
-    for s, branches in enumerate(stages):
-        with located(place(s)):
-            wanted.update(name for stage in branches for name in stage.names)
-    return wanted
 
 
 def spellings(used: set[str], header: Collection[str]) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """A model file with one ``[process]``, and the analysis's options at the top level."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,14 +33,12 @@ class ProcessModel:
         used = {name for node in nodes for name in names(node)}
         return used | {name for name in (process.treatment, process.id, process.time) if name}
 
-    def results(self, data: Any) -> Iterator[Any]:
+    def results(self, data: Any) -> list[Any]:
         """The analysis's result, and then its difference from `versus`."""
         result = _ANALYSES[self.analysis](self.process, data, **self.options)
-        yield result
         if self.versus in ("behaviour", "behavior"):
-            yield result.versus_behaviour()
-        elif self.versus is not None:
-            yield result.versus(self.versus)
+            return [result, result.versus_behaviour()]
+        return [result] if self.versus is None else [result, result.versus(self.versus)]
 
 
 def process_model(contents: Mapping[str, Any]) -> ProcessModel:
@@ -50,7 +48,9 @@ def process_model(contents: Mapping[str, Any]) -> ProcessModel:
     if "stage" in options or not isinstance(table, dict):
         raise QFormulaError("Give one [process], with single brackets, or [[stage]] tables.")
     for key in table:
-        if key in ("analysis", "versus") or any(key in _options(name) for name in _ANALYSES):
+        if key in ("analysis", "versus", "provenance") or any(
+            key in _options(name) for name in _ANALYSES
+        ):
             raise QFormulaError(f"{key!r} applies to the analysis. Move it above [process].")
         require_choice("key", key, _KEYS)
     for key in ("formula", "treatment", "time", "discount"):

@@ -1,0 +1,96 @@
+"""What ``qformula fit`` and ``qformula recommend`` do."""
+
+import inspect
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from qformula.errors import QFormulaError, require_choice
+from qformula.exports import export, write_report
+from qformula.exports.page import check_report
+from qformula.exports.tables import format_of
+from qformula.files.data import read_data
+from qformula.files.model import read_model, spellings
+from qformula.files.process_model import ProcessModel
+from qformula.files.wide import widen
+from qformula.saved import SavedRule, load_rule
+from qformula.writing import writable
+
+
+def fit(args: Namespace) -> None:
+    _check_targets(args, [args.data, args.model], [args.report, args.save])
+    if args.report is not None:
+        check_report(args.report)
+    model = read_model(args.model)
+    if args.save is not None and isinstance(model.analysis, ProcessModel):
+        if model.analysis.analysis != "learn_policy":
+            raise QFormulaError(
+                'Only a learned policy can be saved. Put analysis = "learn_policy" above [process].'
+            )
+    data = _read(args)
+    if model.provenance is not None:
+        data.attrs["provenance"] = model.provenance
+    if model.widen is not None:
+        keys = {name for name in (model.widen["id"], model.widen["stage"]) if isinstance(name, str)}
+        data = widen(_respelt(data, keys), **model.widen)
+    results = model.analysis.results(_respelt(data, model.analysis.names))
+    if args.save is not None:
+        results[0].save(args.save)
+    if args.report is not None:
+        write_report(results, args.report, model=model.text, source=args.data, digits=args.digits)
+    _deliver(results, args)
+
+
+def recommend(args: Namespace) -> None:
+    _check_targets(args, [args.data, args.rule], [])
+    rule, data = load_rule(args.rule), _read(args)
+    kept = list(dict.fromkeys(args.keep or data))
+    for name in kept:
+        require_choice("column", name, data)
+    if isinstance(rule, SavedRule):
+        if args.stage is None and rule.n_stages > 1:
+            raise QFormulaError(f"Say which decision, with --stage 1 to {rule.n_stages}.")
+        advice = rule.recommend(_respelt(data, set(rule.columns_at(args.stage))), args.stage)
+    elif args.stage is not None:
+        raise QFormulaError("A process's policy is the same at every decision. Leave out --stage.")
+    else:
+        advice = rule.recommend(_respelt(data, set(rule.columns)))
+    # A treatment already in the file must not pass for the one recommended.
+    table = data[kept].join(advice, lsuffix="_in_file")
+    table.attrs = dict(advice.attrs)
+    _deliver([table], args)
+
+
+def _read(args: Namespace) -> pd.DataFrame:
+    names = list(inspect.signature(read_data).parameters)[1:]
+    given = {name: value for name in names if (value := getattr(args, name)) is not None}
+    return read_data(args.data, **given)
+
+
+def _respelt(data: Any, used: set[str]) -> Any:
+    renamed = spellings(used, list(data.columns))
+    for theirs, ours in sorted(renamed.items()):
+        print(f"qformula: reading the column {theirs!r} as {ours!r}", file=sys.stderr)
+    return data.rename(columns=renamed)
+
+
+def _check_targets(args: Namespace, inputs: Sequence[str], others: Sequence[str | None]) -> None:
+    """Find what would stop a write before the analysis, which may be long."""
+    taken = [Path(name).expanduser().resolve() for name in (*inputs, args.catalog) if name]
+    for name in (*args.output, *(name for name in others if name is not None)):
+        if (target := writable(name)) in taken:
+            raise QFormulaError(f"{name}: This command reads or writes that file already.")
+        taken.append(target)
+    for name in args.output:
+        format_of(name, None)
+
+
+def _deliver(results: list[Any], args: Namespace) -> None:
+    for name in args.output:
+        export(results, name, digits=args.digits)
+    if args.format or not args.output:
+        print(export(results, format=args.format or "text", digits=args.digits), end="")
