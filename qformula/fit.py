@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import pandas as pd
@@ -56,6 +57,15 @@ class Fit(Summarised, StagedRule):
     def glance(self) -> pd.DataFrame:
         """A row per stage or branch: who was counted, how near it is to ties, and its resamples."""
         return tables.glance(self._record)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the rule to a JSON file, without any patient's row. `load_rule` opens it.
+
+        A rule that holds a learner, or calls a function of your own, is refused.
+        """
+        from qformula.saved.trial import save_trial  # fitting need not load the format
+
+        save_trial(path, self._record, self.summary())
 
     def contrast(
         self,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 from qformula.process.advantage import Adviser, AdvisingPolicy, Noise
@@ -20,6 +21,7 @@ from qformula.process.spec import Method, Process
 from qformula.report.layout import Report
 from qformula.report.process import learning_summary
 from qformula.report.shown import Summarised
+from qformula.saved.policy import save_policy
 from qformula.settings import require_count
 from qformula.trial.options import Options
 
@@ -40,6 +42,13 @@ class LearnedPolicy(Summarised, AdvisingPolicy):
         return learning_summary(
             self._outline, self.converged, self.iterations, self._shares, self._adviser.later_unseen
         )
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the policy to a JSON file, without any row of the log. `load_rule` opens it.
+
+        A policy that calls a function of your own, or has the id in its state, is refused.
+        """
+        save_policy(path, self, self._outline, self.summary())
 
 
 def learn_policy(

@@ -44,13 +44,13 @@ class Noise:
         phi, best = basis(probes), greedy.chances(probes).argmax(axis=1)
         unit, cells = np.eye(len(basis.loadings)), np.arange(probes.n)
 
-        def reach(option: Ints | list[int]) -> Floats:
+        def reach(option: Ints) -> Floats:
             return sums.spread([unit[option, :, None] * phi[:, None, :]]).reach
 
         # A contrast gives each subject no net weight, so their reach is taken from its halves.
         own, subjects = reach(best), np.ones((probes.n, len(unit)))
         for rival in np.flatnonzero(basis.features.shown):
-            both = own + reach([rival])
+            both = own + reach(np.full(probes.n, rival))
             subjects[:, rival] = both.sum(axis=0) ** 2 / ((both**2).sum(axis=0) + 1e-300)
         subjects[cells, best] = 0
         subjects[cells, best] = subjects.max(axis=1)

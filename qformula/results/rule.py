@@ -152,7 +152,7 @@ def stage_index(number: Any, count: int) -> int:
         or number not in range(1, count + 1)
     ):
         raise QFormulaError(f"Say which stage: stage= takes 1 to {count}; got {number!r}.")
-    return range(1, count + 1).index(number)
+    return int(float(number)) - 1
 
 
 def resolution(coordinates: Floats, n: int) -> float:

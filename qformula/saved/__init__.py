@@ -1,0 +1,34 @@
+"""Saved rules. ``docs/saved-rules.md`` gives the format, which every later release must open."""
+
+from os import PathLike
+
+from qformula.errors import located
+from qformula.saved import file
+from qformula.saved.policy import SavedPolicy, read_policy
+from qformula.saved.trial import SavedRule, read_trial
+
+__all__ = ["SavedPolicy", "SavedRule", "load_rule"]
+
+
+def load_rule(path: str | PathLike[str]) -> SavedRule | SavedPolicy:
+    """Open a rule that a fit's or a learned policy's ``save`` wrote. No code in it is run.
+
+    Parameters
+    ----------
+    path
+        The JSON file.
+
+    Returns
+    -------
+    SavedRule or SavedPolicy
+        Its `predict` and `recommend` give the original's answers.
+
+    Raises
+    ------
+    QFormulaError
+        If the file is damaged, is from a newer release, or is not a saved rule.
+    """
+    with located(str(path)):
+        content = file.read(path)
+        is_trial = content["kind"].choice("trial", "policy") == "trial"
+        return read_trial(content) if is_trial else read_policy(content)

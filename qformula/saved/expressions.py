@@ -1,0 +1,130 @@
+"""Expressions as trees, each call with what it learned.
+
+A tree means the same to every release, whatever becomes of the parser and the algebra of terms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula import limits
+from qformula.errors import DataError, FormulaError, QFormulaError
+from qformula.formula.evaluate import Evaluator
+from qformula.formula.syntax import Call, Constant, Name, Node, deparse, names
+from qformula.formula.table import Table
+from qformula.formula.values import Value
+from qformula.saved.fields import Field, damaged, write_number
+from qformula.saved.memory import Learned, read_memory, write_memory
+
+_DEEPEST = 4 * limits.FORMULA_DEPTH
+_BY_LABEL = ("==", "!=", "%in%", "is.na")
+
+
+def write_expression(node: Node, evaluator: Evaluator) -> dict[str, Any]:
+    if isinstance(node, Name):
+        return {"name": node.name}
+    if isinstance(node, Constant):
+        is_number = isinstance(node.value, float)
+        return {"number": write_number(node.value)} if is_number else {"constant": node.value}
+    if evaluator._resolve(node.function) in evaluator.functions:
+        raise QFormulaError(
+            f"A rule that calls your own function {node.function}() cannot be saved, since a saved"
+            " rule holds no code. Put its result in a column, and use that in the formula."
+        )
+    saved: dict[str, Any] = {
+        "call": node.function,
+        "arguments": [write_expression(arg, evaluator) for arg in node.args],
+    }
+    if node.keywords:
+        saved["keywords"] = [[key, write_expression(x, evaluator)] for key, x in node.keywords]
+    if memory := evaluator.calls.get(deparse(node)):
+        saved["learned"] = write_memory(memory)
+    return saved
+
+
+def write_types(nodes: Sequence[Node], evaluator: Evaluator) -> dict[str, Any]:
+    """The type of each name in `nodes`.
+
+    A column's categories are left out unless their order may matter: in ``id != "P17"`` they
+    would be everybody's ids.
+    """
+    ranked = {name for node in nodes for name in _ranked(node)}
+    return {
+        name: write_type(evaluator.columns[name], name in ranked)
+        for node in nodes
+        for name in names(node)
+    }
+
+
+def _ranked(node: Node) -> Iterator[str]:
+    if isinstance(node, Call):
+        for part in (*node.args, *(value for _, value in node.keywords)):
+            if isinstance(part, Name) and node.function not in _BY_LABEL:
+                yield part.name
+            yield from _ranked(part)
+
+
+def write_type(seen: dict[str, Any], with_levels: bool = True) -> dict[str, Any]:
+    if "levels" not in seen:
+        return {"type": seen["kind"]}
+    levels = seen["levels"] if with_levels else []
+    return {"type": seen["kind"], "levels": levels, "ordered": bool(seen["ordered"])}
+
+
+def read_type(saved: Field) -> dict[str, Any]:
+    kind = saved["type"].choice("numeric", "logical", "text", "factor", "built-in")
+    if kind not in ("text", "factor"):
+        return {"kind": kind}
+    levels, ordered = list(saved["levels"].labels()), saved["ordered"].flag()
+    return {"kind": kind, "levels": levels, "ordered": ordered}
+
+
+class Scope:
+    """Reads the expressions that share an `evaluator`, and fills its memory."""
+
+    def __init__(self, types: Field) -> None:
+        columns = {name: read_type(types[name]) for name in types.keys()}  # noqa: SIM118
+        self.evaluator = Evaluator(columns=columns)
+        self._blank = Table(pd.DataFrame(np.full((1, len(columns)), np.nan), columns=[*columns]))
+
+    def read(self, saved: Field) -> tuple[Node, Value | None]:
+        """An expression, and its value for a person of whom nothing is known, if it has one."""
+        try:
+            node = self._node(saved, 0)
+            return node, self._tried(node)
+        except (FormulaError, LookupError, ArithmeticError, AttributeError) as error:
+            raise damaged(f"{saved.path.lstrip('.')} cannot be evaluated ({error})") from error
+
+    def _tried(self, node: Node) -> Value | None:
+        try:
+            return self.evaluator(node, self._blank)
+        except DataError:
+            return None
+
+    def _node(self, saved: Field, depth: int) -> Node:
+        saved.require(depth <= _DEEPEST, "nested less deeply")
+        if "name" in saved:
+            saved.require(saved["name"].text() in self.evaluator.columns, "a name that has a type")
+            return Name(saved["name"].value)
+        if "number" in saved:
+            return Constant(saved["number"].any_number())
+        if "constant" in saved:
+            value = saved["constant"].value
+            saved.require(isinstance(value, str | bool | None), "text, true, false or null")
+            return Constant(value)
+        keywords = [x.each(2, 2) for x in saved["keywords"].each()] if "keywords" in saved else []
+        node = Call(
+            saved["call"].text(),
+            tuple([self._node(arg, depth + 1) for arg in saved["arguments"].each()]),
+            tuple([(key.text(), self._node(value, depth + 1)) for key, value in keywords]),
+        )
+        text = deparse(node)
+        saved.require(len(text) <= 4 * limits.FORMULA_CHARACTERS, "shorter")
+        # A call that occurs twice has one memory: the first's.
+        memory = read_memory(saved["learned"]) if "learned" in saved else Learned()
+        self.evaluator.calls.setdefault(text, memory)
+        return node
