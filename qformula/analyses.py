@@ -12,6 +12,9 @@ from qformula.errors import QFormulaError, require_choice
 from qformula.fit import Fit
 from qformula.formula.table import Table
 from qformula.formula.values import label
+from qformula.results.digest import Digest
+from qformula.results.rule import StagedRule
+from qformula.saved.trial import SavedRule
 from qformula.settings import Settings, seed_from
 from qformula.trial.families import check_fitters
 from qformula.trial.prepare import Trial
@@ -50,9 +53,9 @@ def regime_value(
     ----------
     regime
         ``{treatment: what to give}``, a list with an entry for each stage, or a `Fit` to other
-        data. What to give is an option, an R expression, or a function of a frame of histories.
-        For several regimes pass a list of dicts and fits, or ``{name: regime}``; the result's
-        ``differences()`` then compares them.
+        data, live or loaded. What to give is an option, an R expression, or a function of a frame
+        of histories. For several regimes pass a list of dicts and fits, or ``{name: regime}``; the
+        result's ``differences()`` then compares them.
     estimator
         ``"doubly-robust"`` holds if either the propensities or the stages' formulas are right.
         ``"ipw"`` and ``"normalized-ipw"`` rely on the first alone, and ``"regression"`` on the
@@ -159,7 +162,7 @@ def _named(trial: Trial, given: Any) -> dict[str, Any]:
     treatments = {
         name for stage in trial.branches for b in stage for name in b.model.stage.treatments
     }
-    whole = (Mapping, Fit, list)
+    whole = (Mapping, StagedRule, list)
     if (
         isinstance(given, Mapping)
         and given
@@ -169,7 +172,9 @@ def _named(trial: Trial, given: Any) -> dict[str, Any]:
         named = {str(name): regime for name, regime in given.items()}
     else:
         several = (
-            isinstance(given, list) and given and all(isinstance(r, Mapping | Fit) for r in given)
+            isinstance(given, list)
+            and given
+            and all(isinstance(r, Mapping | StagedRule) for r in given)
         )
         regimes = given if several else [given]
         names = [_name(trial, regime) for regime in regimes]
@@ -183,23 +188,23 @@ def _named(trial: Trial, given: Any) -> dict[str, Any]:
 
 
 def _name(trial: Trial, regime: Any) -> str:
-    if isinstance(regime, Fit):
+    if isinstance(regime, StagedRule):
         return "fitted rule"
     entries = by_treatment(trial, regime).items()
     return ", ".join(f"{name} = {_describe(entry)}" for name, entry in entries)
 
 
 def _describe(entry: Any) -> str:
-    return "fitted rule" if isinstance(entry, Fit) else getattr(entry, "__name__", label(entry))
+    if isinstance(entry, StagedRule):
+        return "fitted rule"
+    return getattr(entry, "__name__", label(entry))
 
 
 def _rules(regime: Any) -> Any:
     if isinstance(regime, Fit):
-        record = regime._record
-        rules = [
-            [part.rule for part in record.stage(s + 1)] for s in range(len(record.trial.branches))
-        ]
-        return Fitted(rules, record.trial.table)
+        return Fitted(regime._rules, regime._record.trial.table)
+    if isinstance(regime, SavedRule):
+        return Fitted(regime._rules, regime._digest)
     if isinstance(regime, Mapping):
         return {name: _rules(entry) for name, entry in regime.items()}
     return [_rules(entry) for entry in regime] if isinstance(regime, list) else regime
@@ -208,6 +213,8 @@ def _rules(regime: Any) -> Any:
 def _overlap(fit: Fitted, trial: Trial) -> bool:
     """Whether a rule was learned from many of these rows. If all columns are discrete, other
     people's rows look the same, so only the whole frames can be compared."""
+    if isinstance(fit.table, Digest):
+        return fit.table.matches(trial.table)
     used = {name for stage in trial.branches for branch in stage for name in branch.model.columns}
     columns = sorted(name for name in used | trial.future(0) if name in fit.table)
     ours, theirs = (

@@ -16,6 +16,7 @@ from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Node, names, parse
 from qformula.formula.table import Table, to_column
 from qformula.formula.values import Matrix, Vector, as_factor, constant
+from qformula.results.digest import Digest
 from qformula.results.rule import Rule, recommend
 from qformula.trial.branch import Branch
 from qformula.trial.eligibility import NOT_ELIGIBLE
@@ -44,7 +45,7 @@ class Fitted:
     """A fit's rules, by stage."""
 
     rules: Sequence[Sequence[Rule]]
-    table: Table  # the rows that they were learned from
+    table: Table | Digest  # the rows that they were learned from
 
 
 def by_treatment(trial: Trial, given: Any) -> dict[str, Any]:
