@@ -14,7 +14,7 @@ from qformula.errors import QFormulaError
 from qformula.formula.design import Design, Part, Variable
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Node
-from qformula.formula.values import Matrix
+from qformula.formula.table import Table
 from qformula.saved.expressions import Scope, write_expression
 from qformula.saved.fields import Field, write_array
 from qformula.trial.options import Options
@@ -43,21 +43,27 @@ def write_design(design: Design) -> dict[str, Any]:
 
 def read_design(saved: Field, scope: Scope) -> Design:
     variables = tuple(_variable(field, scope) for field in saved["variables"].each(1))
-    offsets = tuple(scope.read(field)[0] for field in saved["offsets"].each())
+    offsets = tuple(scope.read(field) for field in saved["offsets"].each())
     return Design(scope.evaluator, variables, read_products(saved["columns"], variables), offsets)
 
 
 def _variable(saved: Field, scope: Scope) -> Variable:
-    (node, value), label = scope.read(saved["expression"]), saved["label"].text()
-    columns = scope.evaluator.columns_in(node)
+    label, evaluator = saved["label"].text(), scope.evaluator
     if "levels" in saved:
-        levels = saved["levels"].labels(2, limits.DESIGN_COLUMNS)
+        node, levels = (
+            scope.read(saved["expression"]),
+            saved["levels"].labels(2, limits.DESIGN_COLUMNS),
+        )
         contrasts = saved["contrasts"].choice("treatment", "sum", "poly", "helmert", "diff")
-        return Variable(node, label, columns, levels=levels, contrasts=contrasts)
-    suffixes = saved["suffixes"].labels(1)
-    width = value.values.shape[1] if isinstance(value, Matrix) else 1
-    saved["suffixes"].require(value is None or len(suffixes) == width, "one for each column")
-    return Variable(node, label, columns, suffixes)
+        return Variable(node, label, evaluator.columns_in(node), levels=levels, contrasts=contrasts)
+    suffixes = saved["suffixes"].labels(1, limits.DESIGN_COLUMNS)
+
+    def last_column(node: Node, probe: Table) -> None:
+        products = ((Part(0, False, len(suffixes) - 1, label),),)
+        Design(evaluator, (Variable(node, label, (), suffixes),), products, ()).matrix(probe)
+
+    node = scope.read(saved["expression"], last_column)
+    return Variable(node, label, evaluator.columns_in(node), suffixes)
 
 
 def write_products(products: Sequence[Product]) -> list[Any]:
@@ -99,7 +105,7 @@ def read_options(saved: Field, scope: Scope) -> Options:
     )
     conditions = tuple(
         (
-            scope.read(field["expression"])[0],
+            scope.read(field["expression"]),
             tuple(x.integer(0, len(values) - 1) for x in field["allows"].each()),
         )
         for field in saved["conditions"].each()

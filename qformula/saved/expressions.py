@@ -5,7 +5,8 @@ A tree means the same to every release, whatever becomes of the parser and the a
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from qformula.errors import DataError, FormulaError, QFormulaError
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import Call, Constant, Name, Node, deparse, names
 from qformula.formula.table import Table
-from qformula.formula.values import Value
 from qformula.saved.fields import Field, damaged, write_number
 from qformula.saved.memory import Learned, read_memory, write_memory
 
@@ -89,21 +89,24 @@ class Scope:
     def __init__(self, types: Field) -> None:
         columns = {name: read_type(types[name]) for name in types.keys()}  # noqa: SIM118
         self.evaluator = Evaluator(columns=columns)
-        self._blank = Table(pd.DataFrame(np.full((1, len(columns)), np.nan), columns=[*columns]))
+        numeric = {name for name, seen in columns.items() if seen["kind"] == "numeric"}
+        # Made-up people: some with only their numbers known, or else one with nothing known.
+        self._probes = [
+            Table(pd.DataFrame({name: x if name in numeric else x * np.nan for name in columns}))
+            for x in (np.linspace(0.5, 1.5, 9), np.full(1, np.nan))
+        ]
 
-    def read(self, saved: Field) -> tuple[Node, Value | None]:
-        """An expression, and its value for a person of whom nothing is known, if it has one."""
+    def read(self, saved: Field, use: Callable[[Node, Table], Any] | None = None) -> Node:
+        """An expression, which is put to `use` at once so that a faulty one is refused here."""
         try:
             node = self._node(saved, 0)
-            return node, self._tried(node)
+            for probe in self._probes:
+                with suppress(DataError), np.errstate(all="ignore"):  # the probe's fault
+                    (use or self.evaluator)(node, probe)
+                    break
         except (FormulaError, LookupError, ArithmeticError, AttributeError) as error:
             raise damaged(f"{saved.path.lstrip('.')} cannot be evaluated ({error})") from error
-
-    def _tried(self, node: Node) -> Value | None:
-        try:
-            return self.evaluator(node, self._blank)
-        except DataError:
-            return None
+        return node
 
     def _node(self, saved: Field, depth: int) -> Node:
         saved.require(depth <= _DEEPEST, "nested less deeply")

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from qformula import __version__
-from qformula.errors import QFormulaError
+from qformula.errors import QFormulaError, located
 from qformula.saved.fields import Field, damaged
 from qformula.writing import write_whole
 
@@ -18,10 +18,15 @@ MOST_BYTES = 500_000_000
 MOST_VALUES = 2_000_000  # an array of numbers is one value
 
 
-def write(path: str | PathLike[str], content: Mapping[str, Any]) -> None:
+def write(
+    path: str | PathLike[str], content: Mapping[str, Any], reader: Callable[[Field], object]
+) -> None:
+    """Nothing is written that `reader` would refuse, perhaps when the data are long gone."""
     whole = {"format": FORMAT, "version": VERSION, "qformula_version": __version__, **content}
-    # The checksum is of what a reader will see.
-    whole["checksum"] = checksum(json.loads(json.dumps(whole), parse_int=float))
+    as_read = json.loads(json.dumps(whole), parse_int=float)
+    with located("This rule cannot be saved, since it would not open again"):
+        reader(Field(as_read))
+    whole["checksum"] = checksum(as_read)
     text = json.dumps(whole, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
     encoded = text.encode(errors="backslashreplace")  # JSON's own escape for a lone surrogate
     _require_small(len(encoded), _count_values(encoded))

@@ -85,7 +85,7 @@ def save_policy(
         "overlap": _write_overlap(adviser),
         "uncertainty": _write_noise(adviser.noise),
     }
-    file.write(path, content)
+    file.write(path, content, read_policy)
 
 
 def read_policy(saved: Field) -> SavedPolicy:

@@ -73,7 +73,7 @@ class SavedRule(Summarised, StagedRule):
             for rule in self._stages[s]
         ]
         table = pd.concat(map(pd.DataFrame, parts), ignore_index=True).infer_objects()
-        table.attrs["level"] = self.level
+        table.attrs.update(level=self.level, provenance=self.provenance)
         return table
 
     def summary(self) -> Report:
@@ -138,7 +138,7 @@ def save_trial(path: str | PathLike[str], record: Record, summary: Report) -> No
         "training_data": {"columns": digest.columns, "sha256": digest.sha256},
         "models": models,
     }
-    file.write(path, content)
+    file.write(path, content, read_trial)
 
 
 def read_trial(saved: Field) -> SavedRule:
@@ -208,7 +208,7 @@ def _read_branch(heading: Field, saved: Field, sign: int, has_siblings: bool) ->
     if eligible is not None:
         gate = Scope(saved["eligible"]["types"])
         # The saved tree stands in for parsing the text again.
-        vars(stage)["condition"] = gate.read(saved["eligible"]["expression"])[0]
+        vars(stage)["condition"] = gate.read(saved["eligible"]["expression"])
     whitening = designs.read_whitening(saved["basis"], len(design.products))
     model = Model(stage, eligible if has_siblings else None, design, options, whitening)
     saved["design"].require(model.n_tailoring, "a design with the treatment in it")
