@@ -24,8 +24,7 @@ import qformula as qf
 from qformula import Stage
 from qformula.formula.table import Table
 from qformula.intervals.bias_range import directions
-from qformula.process.basis import Batches
-from qformula.process.bellman import solve
+from qformula.process.bellman import Batches, solve
 from qformula.process.policies import read_policy
 from qformula.process.reading import read_log
 from qformula.process.scores import margin, sum_scores
@@ -168,6 +167,12 @@ def test_a_loaded_rule_says_what_it_is_and_needs():
         fitted("policy_doses").recommend(NEW.rename(columns={"x": "X"}))
     with pytest.raises(qf.QFormulaError, match="stage= takes 1 to 2"):
         rule.recommend(NEW)
+
+
+def test_a_loaded_rule_exports_the_fits_table(path):
+    assert reloaded(fitted("branches"), path).summary().to_csv() == (
+        fitted("branches").summary().to_csv()
+    )
 
 
 def test_caveats_travel(path):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from qformula.errors import QFormulaError, located, people
+from qformula.report.frames import to_keep
 from qformula.report.layout import Block, Grid, Heading, Lines, Report, percent, row_of_numbers
 from qformula.report.shown import Summarised
 from qformula.results.digest import Digest
@@ -78,12 +79,13 @@ class SavedRule(Summarised, StagedRule):
 
     def summary(self) -> Report:
         """Where the rule came from, and each stage's options, columns and coefficients."""
-        return self._about.around(
+        report = self._about.around(
             block
             for s, rules in enumerate(self._stages)
             for rule in rules
             for block in _described(s, rule, self.level)
         )
+        return replace(report, table=to_keep(self.tidy(), self.provenance))
 
 
 def _needed(rule: Rule) -> list[str]:
