@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -68,20 +67,20 @@ def _variable(saved: Field, scope: Scope) -> Variable:
 
 def write_products(products: Sequence[Product]) -> list[Any]:
     return [
-        [{"variable": p.variable, "indicators": p.full, "column": p.position} for p in parts]
+        [
+            {"label": p.label, "variable": p.variable, "indicators": p.full, "column": p.position}
+            for p in parts
+        ]
         for parts in products
     ]
 
 
 def read_products(saved: Field, variables: Sequence[Variable]) -> tuple[Product, ...]:
-    @cache
-    def labels(v: int, full: bool) -> list[str]:
-        return [variables[v].label + suffix for suffix in variables[v].coding(full)[1]]
-
     def part(field: Field) -> Part:
         v, full = field["variable"].integer(0, len(variables) - 1), field["indicators"].flag()
-        position = field["column"].integer(0, len(labels(v, full)) - 1)
-        return Part(v, full, position, labels(v, full)[position])
+        levels = variables[v].levels
+        width = len(levels) - (not full) if levels else len(variables[v].suffixes)
+        return Part(v, full, field["column"].integer(0, width - 1), field["label"].text())
 
     return tuple(tuple(map(part, x.each())) for x in saved.each(0, limits.DESIGN_COLUMNS + 1))
 
