@@ -20,7 +20,7 @@ from qformula.formula.table import Table
 from qformula.saved.fields import Field, damaged, write_number
 from qformula.saved.memory import Learned, read_memory, write_memory
 
-_DEEPEST = 4 * limits.FORMULA_DEPTH
+_DEEPEST = 120  # above any formula's depth, and well within what Python can recurse
 _BY_LABEL = ("==", "!=", "%in%", "is.na")
 
 
