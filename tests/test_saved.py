@@ -395,6 +395,7 @@ MARGIN = {"basis": "spline", "knots": list(range(60))}
         ("hybrid", (*MODEL, "options", "treatments"), ["other"]),
         ("hybrid", (*MODEL, "options", "values", 0, 0), {"integer": "one"}),
         ("hybrid", (*MODEL, "uncertainty", "method"), "os.system"),
+        ("hybrid", (*MODEL, "design", "columns", 1, 0, "label"), "\ud800"),
         ("splines", (*VARIABLE, "expression", "call"), "eval"),
         ("splines", (*VARIABLE, "expression"), DEEP),
         ("splines", (*VARIABLE, "expression"), {"call": "(", "arguments": []}),

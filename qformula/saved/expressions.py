@@ -117,8 +117,7 @@ class Scope:
             return Constant(saved["number"].any_number())
         if "constant" in saved:
             value = saved["constant"].value
-            saved.require(isinstance(value, str | bool | None), "text, true, false or null")
-            return Constant(value)
+            return Constant(value if isinstance(value, bool | None) else saved["constant"].text())
         keywords = [x.each(2, 2) for x in saved["keywords"].each()] if "keywords" in saved else []
         node = Call(
             saved["call"].text(),

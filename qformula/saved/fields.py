@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from qformula.arrays import Floats
 from qformula.errors import QFormulaError, listing
 
 _NOT_FINITE = ("inf", "-inf", "nan")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell these, but pandas cannot hold them
 
 
 def damaged(fault: str) -> QFormulaError:
@@ -50,7 +52,7 @@ class Field:
 
     def keys(self) -> list[str]:
         self.require(isinstance(self.value, dict), "an object")
-        return list(self.value)
+        return [Field(key, self.path).text() for key in self.value]
 
     def __contains__(self, key: str) -> bool:
         return isinstance(self.value, dict) and key in self.value
@@ -65,7 +67,7 @@ class Field:
         return [Field(entry, f"{self.path}[{i}]") for i, entry in enumerate(self.value)]
 
     def text(self) -> str:
-        self.require(isinstance(self.value, str), "text")
+        self.require(isinstance(self.value, str) and not _SURROGATE.search(self.value), "text")
         return str(self.value)
 
     def labels(self, least: int = 0, most: float = math.inf) -> tuple[str, ...]:
@@ -108,10 +110,11 @@ class Field:
         self.require(all(fits), f"of shape {expected}".replace("None", "any"))
         axes = self["axes"].indices(len(shape))
         self["axes"].require(len(set(axes)) == len(shape), "each axis once")
+        encoded = self["float64"].value
         try:
-            data = np.frombuffer(base64.b64decode(self["float64"].text(), validate=True), "<f8")
+            data = np.frombuffer(base64.b64decode(encoded, validate=True), "<f8")
             array = data.astype(float).reshape([shape[axis] for axis in axes])
-        except ValueError:
+        except (ValueError, TypeError):
             raise damaged(
                 f"{self.path.lstrip('.')} does not hold the numbers of its shape"
             ) from None

@@ -28,7 +28,7 @@ def write(
         reader(Field(as_read))
     whole["checksum"] = checksum(as_read)
     text = json.dumps(whole, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
-    encoded = text.encode(errors="backslashreplace")  # JSON's own escape for a lone surrogate
+    encoded = text.encode()
     _require_small(len(encoded), _count_values(encoded))
     write_whole(path, encoded)
 
