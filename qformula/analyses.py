@@ -12,6 +12,7 @@ from qformula.errors import QFormulaError, require_choice
 from qformula.fit import Fit
 from qformula.formula.table import Table
 from qformula.formula.values import label
+from qformula.keywords import spell_checked
 from qformula.results.digest import Digest
 from qformula.results.rule import StagedRule
 from qformula.saved.trial import SavedRule
@@ -32,6 +33,7 @@ _IN_SAMPLE = (
 )
 
 
+@spell_checked
 def regime_value(
     stages: Stages,
     data: Any,
@@ -91,10 +93,11 @@ def regime_value(
     ]
     notes = [_IN_SAMPLE] if any(_overlap(fit, trial) for fit in fits) else []
     if notes:
-        warnings.warn(_IN_SAMPLE, stacklevel=2)
+        warnings.warn(_IN_SAMPLE, stacklevel=3)
     return given_values(trial, regimes, estimator, interval == "plug-in", settings, notes)
 
 
+@spell_checked
 def embedded_regimes(
     stages: Stages,
     data: Any,
@@ -125,6 +128,7 @@ def embedded_regimes(
     )
 
 
+@spell_checked
 def main_effects(
     stages: Stages,
     data: Any,

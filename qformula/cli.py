@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from qformula import __version__
-from qformula.errors import MissingLibraryError, QFormulaError, suggestion
+from qformula.errors import MissingLibraryError, QFormulaError, say, suggestion
 
 _EXAMPLES = """\
 examples:
@@ -148,10 +148,6 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add("--catalog", metavar="FILE", help="the .sas7bcat file with a SAS file's value labels")
 
 
-def _say(message: object, *_: Any) -> None:
-    print(f"qformula: {message}", file=sys.stderr)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code. ``--help`` lists the codes."""
     args = _parser().parse_args(argv)
@@ -160,19 +156,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding=for_programs, errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _say
+            warnings.showwarning = lambda message, *_, **__: say(message)
             from qformula import commands
 
             getattr(commands, args.command)(args)
             sys.stdout.flush()
     except QFormulaError as error:
-        _say(error)
+        say(error)
         return 3 if isinstance(error, MissingLibraryError) else 1
     except MemoryError:
-        _say("There is not enough memory. Use fewer rows or terms, or a larger machine.")
+        say("There is not enough memory. Use fewer rows or terms, or a larger machine.")
         return 1
     except KeyboardInterrupt:
-        _say("Interrupted.")
+        say("Interrupted.")
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

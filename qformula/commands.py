@@ -1,7 +1,6 @@
 """What ``qformula fit`` and ``qformula recommend`` do."""
 
 import inspect
-import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from qformula.errors import QFormulaError, require_choice
+from qformula.errors import QFormulaError, require_choice, say
 from qformula.exports import export, write_report
 from qformula.exports.page import check_report
 from qformula.exports.tables import format_of
@@ -26,11 +25,11 @@ def fit(args: Namespace) -> None:
     if args.report is not None:
         check_report(args.report)
     model = read_model(args.model)
-    if args.save is not None and isinstance(model.analysis, ProcessModel):
-        if model.analysis.analysis != "learn_policy":
-            raise QFormulaError(
-                'Only a learned policy can be saved. Put analysis = "learn_policy" above [process].'
-            )
+    process = model.analysis if isinstance(model.analysis, ProcessModel) else None
+    if args.save is not None and process and process.analysis != "learn_policy":
+        raise QFormulaError(
+            'Only a learned policy can be saved. Put analysis = "learn_policy" above [process].'
+        )
     data = _read(args)
     if model.provenance is not None:
         data.attrs["provenance"] = model.provenance
@@ -59,8 +58,14 @@ def recommend(args: Namespace) -> None:
         raise QFormulaError("A process's policy is the same at every decision. Leave out --stage.")
     else:
         advice = rule.recommend(_respelt(data, set(rule.columns)))
+    if lacking := int(advice["not_ruled_out"].isna().sum()):
+        say(
+            f"There is no advice for {lacking:,} of {len(data):,} rows. They are not eligible, lack"
+            " a value that the rule needs, or are unlike anyone in its data."
+        )
     # A treatment already in the file must not pass for the one recommended.
-    table = data[kept].join(advice, lsuffix="_in_file")
+    table = data[kept].rename(columns={name: f"{name}_in_file" for name in advice})
+    table = pd.concat([table, advice], axis=1)
     table.attrs = dict(advice.attrs)
     _deliver([table], args)
 
@@ -74,7 +79,7 @@ def _read(args: Namespace) -> pd.DataFrame:
 def _respelt(data: Any, used: set[str]) -> Any:
     renamed = spellings(used, list(data.columns))
     for theirs, ours in sorted(renamed.items()):
-        print(f"qformula: reading the column {theirs!r} as {ours!r}", file=sys.stderr)
+        say(f"reading the column {theirs!r} as {ours!r}")
     return data.rename(columns=renamed)
 
 

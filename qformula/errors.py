@@ -1,5 +1,6 @@
 """Refusals, and the helpers that word them."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
@@ -29,6 +30,11 @@ def located(place: str) -> Iterator[None]:
     except QFormulaError as error:
         error.args = (f"{place}: {error}",)
         raise
+
+
+def say(message: object) -> None:
+    """Tell the command line's user, apart from its results."""
+    print(f"qformula: {message}", file=sys.stderr)
 
 
 def listing(values: Iterable[object], most: int = 6) -> str:

@@ -11,11 +11,12 @@ import pandas as pd
 
 from qformula.errors import QFormulaError, located
 from qformula.formula.table import Table
+from qformula.keywords import spell_checked
 from qformula.report.comparison import Comparison, default_names
 from qformula.report.layout import Report
 from qformula.report.shown import Summarised
 from qformula.report.summary import summary
-from qformula.results import contrasts, effects, tables, tailoring
+from qformula.results import contrasts, effects, residuals, tables, tailoring
 from qformula.results.contrasts import Weights
 from qformula.results.record import Record
 from qformula.results.rule import Rule, StagedRule
@@ -26,6 +27,7 @@ from qformula.values.estimates import Estimates
 from qformula.values.learned import learned_value
 
 
+@spell_checked
 @dataclass(frozen=True, repr=False, eq=False)
 class Fit(Summarised, StagedRule):
     """A fitted regime. Stages are numbered from 1; with only one, `stage` may be left out."""
@@ -46,6 +48,10 @@ class Fit(Summarised, StagedRule):
     def _level(self) -> float:
         return self.settings.level
 
+    @property
+    def provenance(self) -> str:
+        return self._record.trial.table.provenance
+
     def summary(self) -> Report:
         """Who was counted, the coefficients and the rule, by stage, as text or HTML."""
         return summary(self._record)
@@ -57,6 +63,13 @@ class Fit(Summarised, StagedRule):
     def glance(self) -> pd.DataFrame:
         """A row per stage or branch: who was counted, how near it is to ties, and its resamples."""
         return tables.glance(self._record)
+
+    def residuals(self, stage: int | None = None) -> pd.DataFrame:
+        """`fitted`, `residual` and `weight` for each person in a stage's regression.
+
+        Before the last stage, what is fitted is the reward plus the value carried back.
+        """
+        return residuals.residuals(self._record, stage)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the rule to a JSON file, without any patient's row. `load_rule` opens it.
@@ -124,6 +137,7 @@ class Fit(Summarised, StagedRule):
             return bases(part.rule.model.design, part.rule.model.options, table)
 
 
+@spell_checked
 def compare(*fits: Fit, stage: int | None = None, names: Sequence[str] | None = None) -> Comparison:
     """Set fits' coefficients and intervals beside each other, term by term.
 

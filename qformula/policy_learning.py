@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+from qformula.keywords import spell_checked
 from qformula.process.advantage import Adviser, AdvisingPolicy, Noise
 from qformula.process.bellman import solve
 from qformula.process.estimator import Side
@@ -37,6 +38,10 @@ class LearnedPolicy(Summarised, AdvisingPolicy):
     columns: tuple[str, ...]
     learned_from: Fingerprint | None = None
 
+    @property
+    def provenance(self) -> str:
+        return self._outline.provenance
+
     def summary(self) -> Report:
         """The transitions used and lost, whether the iteration converged, and what it chooses."""
         return learning_summary(
@@ -51,6 +56,7 @@ class LearnedPolicy(Summarised, AdvisingPolicy):
         save_policy(path, self, self._outline, self.summary())
 
 
+@spell_checked
 def learn_policy(
     process: Process,
     log: Any,

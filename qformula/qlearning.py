@@ -10,6 +10,7 @@ import numpy as np
 from qformula.errors import require_choice
 from qformula.fit import Fit
 from qformula.formula.table import Table
+from qformula.keywords import spell_checked
 from qformula.results.record import analyse
 from qformula.settings import Settings, seed_from
 from qformula.trial.families import check_fitters
@@ -18,6 +19,7 @@ from qformula.trial.retention import prepare_with_retention
 from qformula.trial.stage import Stages
 
 
+@spell_checked
 def qlearn(
     stages: Stages,
     data: Any,

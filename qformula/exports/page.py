@@ -14,6 +14,7 @@ from qformula.exports.contents import contents, listed, versions
 from qformula.exports.references import cited
 from qformula.fit import Fit
 from qformula.formula.values import label
+from qformula.keywords import spell_checked
 from qformula.optional import need
 from qformula.plot import overview
 from qformula.policy_learning import LearnedPolicy
@@ -80,6 +81,7 @@ _BODY = """\
 """
 
 
+@spell_checked
 def write_report(
     result: Any,
     path: Destination,

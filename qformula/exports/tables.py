@@ -10,6 +10,7 @@ from qformula.errors import QFormulaError, require_choice, suggestion
 from qformula.exports.contents import contents, listed
 from qformula.exports.strict_json import as_json
 from qformula.fit import Fit
+from qformula.keywords import spell_checked
 from qformula.report.layout import Destination, Report, deliver
 from qformula.report.shown import Summarised
 from qformula.report.summary import coefficient_table
@@ -27,6 +28,7 @@ _EXTENSIONS = {
 FORMATS = tuple(dict.fromkeys(_EXTENSIONS.values()))
 
 
+@spell_checked
 def export(
     result: Any,
     path: Destination | None = None,

@@ -20,6 +20,7 @@ from qformula.files.parquet import read_parquet
 from qformula.files.statistical import read_statistical
 from qformula.files.text import accessing
 from qformula.files.workbook import read_xls, read_xlsx
+from qformula.keywords import spell_checked
 from qformula.settings import require_count
 
 
@@ -55,6 +56,7 @@ _NOT_DATA = {
 }
 
 
+@spell_checked
 def read_data(
     path: str | PathLike[str],
     *,

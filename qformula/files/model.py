@@ -59,7 +59,7 @@ class ModelFile:
 def read_model(path: str | PathLike[str]) -> ModelFile:
     with located(str(path)):
         with opened(path) as file:
-            text = file.read(limits.MODEL_CHARACTERS + 1).removeprefix("\ufeff")
+            text = file.read(limits.MODEL_CHARACTERS + 2).removeprefix("\ufeff")
         options = _contents(text)
         if not isinstance(provenance := options.pop("provenance", None), str | None):
             raise QFormulaError('provenance must be text, as in provenance = "simulated".')
@@ -90,9 +90,9 @@ def _trial_model(options: dict[str, Any]) -> TrialModel:
 
 
 def _contents(text: str) -> dict[str, Any]:
-    if len(text) >= limits.MODEL_CHARACTERS:
+    if len(text) > limits.MODEL_CHARACTERS:
         raise QFormulaError(
-            f"A model file must have under {limits.MODEL_CHARACTERS:,} characters. Is this the data"
+            f"A model file may have up to {limits.MODEL_CHARACTERS:,} characters. Is this the data"
             " file?"
         )
     if _LONG_KEY.search(text):

@@ -12,10 +12,12 @@ from qformula.arrays import Ints
 from qformula.errors import DataError, QFormulaError, listing, require_choice
 from qformula.formula.table import Table, check_labels, to_column
 from qformula.formula.values import as_factor, label
+from qformula.keywords import spell_checked
 
 STAGES = 100
 
 
+@spell_checked
 def widen(
     data: Any,
     *,

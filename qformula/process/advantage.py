@@ -17,7 +17,7 @@ from qformula.process.overlap import Atlas, at_stake
 from qformula.process.policies import Rule
 from qformula.process.queries import states
 from qformula.process.scores import ScoreSums
-from qformula.results.rule import Advice, advice_frame
+from qformula.results.rule import Advice, advice_frame, sourced
 
 _STATES_AT_ONCE = 512
 _FEWEST_SUBJECTS = 10 / 9  # as in `margin`, no subject's share counts for more than 0.9
@@ -159,6 +159,11 @@ class AdvisingPolicy(Rule):
     _adviser: Adviser
 
     @property
+    def provenance(self) -> str:
+        """The label of the log that it was learned from, which says if that was simulated."""
+        raise NotImplementedError
+
+    @property
     def converged(self) -> bool:
         return self._adviser.greedy.converged
 
@@ -171,7 +176,7 @@ class AdvisingPolicy(Rule):
 
         A value is NaN if the state is incomplete, or the action is not allowed or never shown.
         """
-        return self._adviser.predict(states(data))
+        return sourced(self._adviser.predict(states(data)), self.provenance)
 
     def recommend(self, data: Any) -> pd.DataFrame:
         """Each state's best action, in the log's own coding, on `data`'s index.
@@ -181,7 +186,7 @@ class AdvisingPolicy(Rule):
         `not_ruled_out` lists the actions that may be best. The interval is wider where the log
         never shows an action nearby.
         """
-        return self._adviser.recommend(states(data))
+        return sourced(self._adviser.recommend(states(data)), self.provenance)
 
     def chances(self, table: Table) -> Floats:
         return self._adviser.greedy.chances(table)

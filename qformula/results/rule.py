@@ -18,6 +18,7 @@ from qformula.formula.evaluate import Evaluator
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
 from qformula.intervals.uncertainty import Inference, Uncertainty
+from qformula.keywords import spell_checked
 from qformula.trial.eligibility import assign_branches
 from qformula.trial.model import Choices, Model, choices
 from qformula.trial.options import Option, Options
@@ -109,6 +110,7 @@ class LearnedRule(Rule):
         }
 
 
+@spell_checked
 class StagedRule:
     """A rule for every stage: what a fit and a loaded rule both do for new patients."""
 
@@ -121,6 +123,11 @@ class StagedRule:
     def _level(self) -> float:
         raise NotImplementedError
 
+    @property
+    def provenance(self) -> str:
+        """The label of the data that it was fitted to, which says if they were simulated."""
+        raise NotImplementedError
+
     def predict(self, data: Any, stage: int | None = None) -> pd.DataFrame:
         """Q-values: a column per option, on `data`'s index.
 
@@ -129,7 +136,7 @@ class StagedRule:
         """
         s = stage_index(stage, len(self._rules))
         with located(place(s)):
-            return predict(self._rules[s], Table(data))
+            return sourced(predict(self._rules[s], Table(data)), self.provenance)
 
     def recommend(self, data: Any, stage: int | None = None) -> pd.DataFrame:
         """Each person's best treatment, in the trial's own coding, on `data`'s index.
@@ -140,7 +147,14 @@ class StagedRule:
         """
         s = stage_index(stage, len(self._rules))
         with located(place(s)):
-            return recommend(self._rules[s], Table(data), self._level)
+            advice = recommend(self._rules[s], Table(data), self._level)
+        return sourced(advice, self.provenance)
+
+
+def sourced(frame: pd.DataFrame, provenance: str) -> pd.DataFrame:
+    """Label answers with their data's provenance, which exports and plots then show."""
+    frame.attrs["provenance"] = provenance
+    return frame
 
 
 def stage_index(number: Any, count: int) -> int:

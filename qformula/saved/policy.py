@@ -39,7 +39,6 @@ class SavedPolicy(Summarised, AdvisingPolicy):
 
     @property
     def provenance(self) -> str:
-        """The label of the log that it was learned from, which says if that was simulated."""
         return self._about.provenance
 
     def summary(self) -> Report:

@@ -49,7 +49,6 @@ class SavedRule(Summarised, StagedRule):
 
     @property
     def provenance(self) -> str:
-        """The label of the data that it was fitted to, which says if they were simulated."""
         return self._about.provenance
 
     @property

@@ -10,6 +10,7 @@ import pandas as pd
 from qformula import limits
 from qformula.arrays import Floats
 from qformula.errors import require_choice
+from qformula.keywords import spell_checked
 from qformula.on_policy import run_on_policy
 from qformula.policy_value import evaluate_policy
 from qformula.process.queries import states
@@ -22,6 +23,7 @@ from qformula.workers import run_all
 _BLOCKS = 4
 
 
+@spell_checked
 def process_study(
     scenario: ProcessScenario | str,
     n: int,

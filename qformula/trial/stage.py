@@ -11,8 +11,10 @@ from typing import Any
 from qformula.errors import FormulaError, QFormulaError, require_choice
 from qformula.formula.evaluate import Functions
 from qformula.formula.syntax import Call, Name, Node, names, parse, split_formula, walk
+from qformula.keywords import spell_checked
 
 
+@spell_checked
 @dataclass(frozen=True)
 class Stage:
     """One decision: a model for its Q-function, who faced it, and what they could be given.

@@ -71,6 +71,11 @@ class Estimates(pd.DataFrame):
         frame.attrs.update(level=level, provenance=origin.provenance if origin else "")
         return frame
 
+    def __deepcopy__(self, memo: Any = None) -> Estimates:
+        return Estimates.of(
+            self.copy(), self._notes, self.attrs["level"], self._joint, self._origin
+        )
+
     def summary(self) -> Report:
         """The table, with what it estimates, the weights' range and the effective sample size."""
         labels = list(takewhile(lambda name: name != "estimate", self.columns))

@@ -1,0 +1,33 @@
+"""Offer the nearest spelling of an unknown keyword, as Python itself does only from 3.13."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+from qformula.errors import QFormulaError, suggestion
+
+_Public = TypeVar("_Public", bound=Callable[..., Any])
+
+
+class UnknownOption(QFormulaError, TypeError):
+    """A keyword that the function does not take."""
+
+
+def spell_checked(public: _Public) -> _Public:
+    """Decorate a function, or a class's constructor and public methods."""
+    if inspect.isclass(public):
+        for name, method in list(vars(public).items()):
+            if inspect.isfunction(method) and (name == "__init__" or not name.startswith("_")):
+                setattr(public, name, spell_checked(method))
+        return public
+    known = [name for name in inspect.signature(public).parameters if name != "self"]
+
+    @wraps(public)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        for name in keywords:
+            if name not in known:
+                raise UnknownOption(f"Unknown option {name!r}. {suggestion(name, known)}")
+        return public(*args, **keywords)
+
+    return cast(_Public, checked)
