@@ -1,18 +1,20 @@
-"""Expand a formula's right side into terms.
+"""Expand a formula's right side into terms, by R's rules and in R's order.
 
-formulaic does the algebra, on placeholder names, so it never sees the user's text.
+While it is expanded, a term is a set of variables held as the bits of an integer. The product of
+two terms is then their union, and the intercept is 0.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
-
-from formulaic import Formula
-from formulaic.errors import FormulaicError
+from functools import reduce
+from operator import or_
 
 from qformula import limits
 from qformula.errors import FormulaError
 from qformula.formula.syntax import Call, Constant, Name, Node, deparse
+
+_Sum = dict[int, None]  # distinct terms, in order
+_INTERCEPT = 0
 
 
 @dataclass(frozen=True)
@@ -27,117 +29,156 @@ class Terms:
 
 def expand(right: Node, dot: Sequence[str]) -> Terms:
     """Terms in R's order: by degree, with each term's variables in order of first appearance."""
-    placeholders: dict[Node, int] = {}
+    algebra = _Algebra(dot)
+    expanded = algebra.add({_INTERCEPT: None}, right, crossed=False)
+    written = list(algebra.positions)
+    offsets = [v for v, node in enumerate(written) if _is_offset(node)]
+    for v in offsets:
+        if [term for term in expanded if term >> v & 1] != [1 << v]:
+            raise FormulaError(
+                "An offset() cannot be subtracted, or be part of an interaction. Add it on its own."
+            )
+        del expanded[1 << v]
+    if len(expanded) > limits.DESIGN_COLUMNS:
+        raise FormulaError(
+            f"The formula has {len(expanded):,} terms, so more than {limits.DESIGN_COLUMNS:,}"
+            " columns. Use fewer terms."
+        )
+    position = {v: i for i, v in enumerate(_members(reduce(or_, expanded, 0)))}
+    terms = (tuple(position[v] for v in _members(term)) for term in expanded)
+    return Terms(
+        variables=tuple(written[v] for v in position),
+        terms=tuple(sorted(terms, key=len)),
+        offsets=tuple(written[v] for v in offsets),
+        removed=tuple(x for v, x in enumerate(written) if v not in position and v not in offsets),
+    )
 
-    def variable(node: Node) -> str:
-        return f"v{placeholders.setdefault(node, len(placeholders))}"
 
-    def render(node: Node) -> tuple[str, int]:
-        """formulaic's text for a node, and a bound on how many terms it multiplies out to."""
+class _Algebra:
+    """Numbers the variables as it meets them, and counts its work against the limit."""
+
+    def __init__(self, dot: Sequence[str]) -> None:
+        self.dot = dot
+        self.positions: dict[Node, int] = {}
+        self.formed = 0
+
+    def add(self, total: _Sum, node: Node, crossed: bool) -> _Sum:
+        """Add a node's terms to `total`, in place. `crossed` is true within an interaction."""
+        match node:
+            case Call("+", parts):
+                for part in parts:
+                    self.add(total, part, crossed)
+            case Call("-", (*first, last)):
+                if first:
+                    self.add(total, first[0], crossed)
+                for term in self.add({}, last, crossed):
+                    if first or term == _INTERCEPT:  # in R, `z + -z` keeps z
+                        total.pop(term, None)
+                if last == Constant(0):
+                    total[_INTERCEPT] = None
+            case Constant(value):
+                _require_intercept(node, crossed)
+                if value:
+                    total[_INTERCEPT] = None
+                else:
+                    total.pop(_INTERCEPT, None)
+            case _:
+                total.update(self.terms(node, crossed))
+        return total
+
+    def terms(self, node: Node, crossed: bool) -> _Sum:
         match node:
             case Name("."):
-                if not dot:
+                if not self.dot:
                     raise FormulaError("`.` stands for the other columns, but there are none.")
-                return f"({' + '.join(variable(Name(name)) for name in dot)})", len(dot)
-            case Constant(value):
-                if isinstance(value, str) or value not in (0, 1):
-                    raise FormulaError(
-                        f"{deparse(node)} is not a term. Put arithmetic inside I(), and unusual"
-                        " column names in backticks."
-                    )
-                return str(int(value == 1)), 1
+                self.count(len(self.dot))
+                return dict.fromkeys(self.variable(Name(name)) for name in self.dot)
             case Call("(", (inner,)):
-                text, size = render(inner)
-                return f"({text})", size
+                return self.add({}, inner, crossed)
             case Call("^", (base, Constant(float(power)))) if 1 <= power < 1e6 and power % 1 == 0:
-                text, size = render(base)
-                power = min(int(power), size)
-                return f"({text})**{power}", bounded(size ** min(power, 20))
+                found = left = self.operand(base)
+                for _ in range(min(int(power), len(left)) - 1):
+                    found = self.cross(left, found)
+                return found
             case Call("^", _):
                 raise FormulaError(
                     f"In {deparse(node)}, ^ crosses terms and needs a positive whole number. For a"
                     f" power, write I({deparse(node)})."
                 )
-            case Call("%in%", (inner, outer)):
-                text, size = render(inner)
-                nest = dict.fromkeys(v for term in _expanded(render(outer)[0]) for v in term)
-                return ":".join([f"({text})", *(f"v{v}" for v in nest)]), size
-            case Call("+" | "-" | "*" | ":" | "/" as operator, args):
-                texts, sizes = zip(*map(render, args), strict=True)
-                if operator in "+-":
-                    text = f" {operator} ".join(texts) if len(args) > 1 else operator + texts[0]
-                    return text, bounded(sum(sizes))
-                size = prod(sizes) + {"*": sum(sizes), ":": 0, "/": sizes[0]}[operator]
-                return operator.join(f"({text})" for text in texts), bounded(size)
+            case Call(":", (first, second)):
+                return self.cross(self.operand(first), self.operand(second))
+            case Call("*", (first, second)):
+                left, right = self.operand(_without_one(first)), self.operand(_without_one(second))
+                return left | right | self.cross(left, right)
+            case Call("%in%", (first, second)):
+                return self.cross(self.operand(first), _merged(self.operand(second)))
+            case Call("/", (first, second)):
+                left = self.operand(first)
+                return left | self.cross(_merged(left), self.operand(second))
             case Call("|" | "~", _):
                 raise FormulaError(
                     f"{deparse(node)} looks like a random effect, which is not supported. Use"
                     " cluster= for sites, or I(a | b) for a condition."
                 )
-        return variable(node), 1
+        return {self.variable(node): None}
 
-    def bounded(size: int) -> int:
-        if size > limits.TERM_PRODUCTS:
+    def variable(self, node: Node) -> int:
+        return 1 << self.positions.setdefault(node, len(self.positions))
+
+    def operand(self, node: Node) -> _Sum:
+        if found := self.add({}, node, crossed=True):
+            return found
+        raise FormulaError(
+            f"{deparse(node)} leaves no terms to cross. Remove terms only at the top level, as in"
+            " 'x * A - x'."
+        )
+
+    def cross(self, left: _Sum, right: _Sum) -> _Sum:
+        self.count(len(left) * len(right))
+        return dict.fromkeys(a | b for a in left for b in right)
+
+    def count(self, products: int) -> None:
+        self.formed += products
+        if self.formed > limits.TERM_PRODUCTS:
             raise FormulaError(
                 f"The formula multiplies out to more than {limits.TERM_PRODUCTS:,} products. Cross"
                 " fewer terms."
             )
-        return size
-
-    expanded = _expanded(render(_uncrossed(right))[0])
-    written = list(placeholders)
-    offsets = {v for v, node in enumerate(written) if _is_offset(node)}
-    if any(len(term) > 1 and offsets.intersection(term) for term in expanded):
-        raise FormulaError("An offset() cannot be part of an interaction. Add it on its own.")
-    terms = [term for term in expanded if not offsets.intersection(term)]
-    used = sorted({v for term in terms for v in term})
-    position = {v: i for i, v in enumerate(used)}
-    return Terms(
-        variables=tuple(written[v] for v in used),
-        terms=tuple(tuple(position[v] for v in term) for term in terms),
-        offsets=tuple(written[v] for v in sorted(offsets) if (v,) in expanded),
-        removed=tuple(node for v, node in enumerate(written) if v not in {*used, *offsets}),
-    )
 
 
-def _uncrossed(node: Node, crossed: bool = False) -> Node:
-    """The right side with no 0 or 1 inside an interaction, where R and formulaic differ on them."""
-    match node:
-        case Constant(0 | 1) if crossed:
-            raise FormulaError(
-                f"A {deparse(node)} inside an interaction is ambiguous. Write it at the top level,"
-                " as in 'y ~ 0 + x * A'; for A and its interactions, write 'A + A:x' or 'x * A'."
-            )
-        case Call("^", (base, power)):
-            return Call("^", (_uncrossed(base, crossed=True), power))
-        case Call("*", operands):
-            return Call("*", tuple(_uncrossed(_without_one(x), crossed=True) for x in operands))
-        case Call("+" | "-" | "(" | ":" | "/" | "%in%" as operator, operands):
-            crossed = crossed or operator not in "+-("
-            return Call(operator, tuple(_uncrossed(x, crossed) for x in operands))
-    return node
+def _require_intercept(node: Constant, crossed: bool) -> None:
+    """The only constants among terms are 0 and 1, and only outside interactions."""
+    if node.value not in (0, 1):
+        raise FormulaError(
+            f"{deparse(node)} is not a term. Put arithmetic inside I(), and unusual column names"
+            " in backticks."
+        )
+    if crossed:
+        raise FormulaError(
+            f"A {deparse(node)} inside an interaction is ambiguous. Write it at the top level, as"
+            " in 'y ~ 0 + x * A'; for A and its interactions, write 'A + A:x' or 'x * A'."
+        )
 
 
 def _without_one(operand: Node) -> Node:
     """In R, (1 + x) * A is x * A."""
     match operand:
-        case Call("(", (Call("+", (Constant(1), first, *others)),)):
-            return Call("(", (Call("+", (first, *others)) if others else first,))
+        case Call("(", (Call("+", (Constant(1), *others)),)) if others:
+            return Call("+", tuple(others))
     return operand
+
+
+def _merged(terms: _Sum) -> _Sum:
+    """The one term that has all their variables."""
+    return {reduce(or_, terms): None}
+
+
+def _members(term: int) -> Iterator[int]:
+    while term:
+        lowest = term & -term
+        yield lowest.bit_length() - 1
+        term ^= lowest
 
 
 def _is_offset(node: Node) -> bool:
     return isinstance(node, Call) and node.function in ("offset", "stats::offset")
-
-
-def _expanded(text: str) -> list[tuple[int, ...]]:
-    try:
-        terms = [
-            tuple(sorted(int(f.expr[1:]) for f in term.factors if f.expr[0] == "v"))
-            for term in Formula(text)
-        ]
-    except (FormulaicError, TypeError):  # the second, when an operand has no terms left
-        raise FormulaError(
-            "The terms cannot be expanded. Remove terms only at the top level, as in 'x * A - x'."
-        ) from None
-    return sorted(dict.fromkeys(terms), key=len)
