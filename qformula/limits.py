@@ -1,10 +1,13 @@
 """Sizes past which input is refused. ``docs/limits.md`` lists them for users."""
 
 FORMULA_CHARACTERS = 20_000
-FORMULA_DEPTH = 50
+FORMULA_DEPTH = 100  # of its tree: brackets, calls, and each operator in a chain other than +
 TERM_PRODUCTS = 50_000
 DESIGN_COLUMNS = 1_000
-OPTIONS = 64
+LIST_VALUES = 10_000  # in c() or a:b
+DEGREE = 20  # of a polynomial or a spline
+POLYNOMIAL_LEVELS = 95  # as in R
+OPTIONS = 64  # below 128: a regime holds each person's option in a byte
 RESAMPLES = 1_000_000
 INNER_RESAMPLES = 10_000_000  # n_boot times n_inner
 SUBGROUPS = 200

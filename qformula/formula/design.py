@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -13,8 +13,9 @@ import numpy as np
 from qformula import limits
 from qformula.arrays import Floats, Mask
 from qformula.errors import DataError, FormulaError, listing
-from qformula.formula.evaluate import Evaluator, require_finite
+from qformula.formula.evaluate import Evaluator, basis_columns, require_finite
 from qformula.formula.factors import contrast_matrix
+from qformula.formula.spelling import check_encodings
 from qformula.formula.syntax import Node, deparse, names
 from qformula.formula.table import Table
 from qformula.formula.terms import Terms
@@ -43,13 +44,13 @@ class Variable:
     levels: tuple[str, ...] = ()  # empty unless it is a factor
     contrasts: str = ""
 
-    def coding(self, full: bool) -> tuple[Floats | None, Sequence[str]]:
-        """A factor's (levels, k) coding, or None for numbers; and the k columns' suffixes."""
+    def endings(self, full: bool) -> Sequence[str]:
+        """What follows the label in the name of each of its columns."""
         if not self.levels:
-            return None, self.suffixes
+            return self.suffixes
         if full:
-            return np.eye(len(self.levels)), [f"[{level}]" for level in self.levels]
-        return contrast_matrix(self.contrasts, self.levels)
+            return [f"[{level}]" for level in self.levels]
+        return contrast_matrix(self.contrasts, self.levels)[1]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Part:
     full: bool  # a factor coded by an indicator for every level, rather than by contrasts
     position: int
     label: str
+
+
+_Coded = Callable[[Part], Floats]  # an evaluated variable, which gives any of its (rows or 1) parts
 
 
 @dataclass(frozen=True)
@@ -97,18 +101,25 @@ class Design:
         It is NaN where a value is missing, or is a level that the fit never saw.
         """
         products = self.products if products is None else products
-        values: dict[int, Value] = {}
-        coded: dict[tuple[int, bool], Floats] = {}
-        matrix = np.ones((table.n, len(products)), order="F")
-        for j, parts in enumerate(products):
-            for part in parts:
-                key, variable = (part.variable, part.full), self.variables[part.variable]
-                if part.variable not in values:
-                    values[part.variable] = self.evaluator(variable.node, table)
-                if key not in coded:
-                    coded[key] = _encode(variable, values[key[0]], part.full)
-                matrix[:, j] *= coded[key][:, part.position]
+        matrix = np.empty((table.n, len(products)), order="F")
+        self._fill(matrix, products, table, {})
         return matrix
+
+    def _fill(
+        self,
+        matrix: Floats,
+        products: Sequence[tuple[Part, ...]],
+        table: Table,
+        coded: dict[int, _Coded],
+    ) -> None:
+        """`coded` holds the variables that are already evaluated, and gains the others."""
+        for column, parts in zip(matrix.T, products, strict=True):
+            column[:] = 1
+            for part in parts:
+                if part.variable not in coded:
+                    variable = self.variables[part.variable]
+                    coded[part.variable] = _encode(variable, self.evaluator(variable.node, table))
+                column *= coded[part.variable](part)
 
     def offset(self, table: Table) -> Floats:
         """The sum of the offset() terms, for each row."""
@@ -121,7 +132,8 @@ class Design:
         for variable in self.variables:
             if variable.levels and not set(treatments).intersection(variable.columns):
                 present = as_factor(self.evaluator(variable.node, table)).present()
-                if new := [level for level in present if level not in variable.levels]:
+                if new := sorted(set(present).difference(variable.levels)):
+                    check_encodings((*variable.levels, *new), f"Two levels of {variable.label}")
                     raise DataError(
                         f"{variable.label} has the level {listing(new)}, which the fit never saw;"
                         f" it knows {listing(variable.levels)}. Recode or remove those rows."
@@ -129,15 +141,21 @@ class Design:
 
     def under(self, table: Table, settings: Sequence[Mapping[str, Column]]) -> Counterfactuals:
         """The design with the treatment columns set to each of `settings` in turn."""
-        tailoring = self.involving(settings[0])
-        main = [parts for parts, flag in zip(self.products, tailoring, strict=True) if not flag]
-        rest = [parts for parts, flag in zip(self.products, tailoring, strict=True) if flag]
-        tables = [table.assign(setting) for setting in settings]
-        return Counterfactuals(
-            self.matrix(table, main),
-            np.stack([self.matrix(changed, rest) for changed in tables]),
-            np.stack([self.offset(changed) for changed in tables]),
-        )
+        flags = self.involving(settings[0])
+        plain = [parts for parts, flag in zip(self.products, flags, strict=True) if not flag]
+        rest = [parts for parts, flag in zip(self.products, flags, strict=True) if flag]
+        main = np.empty((table.n, len(plain)), order="F")
+        tailoring = np.empty((len(settings), len(rest), table.n)).transpose(0, 2, 1)
+        offset = np.empty((len(settings), table.n))
+        coded: dict[int, _Coded] = {}
+        self._fill(main, plain, table, coded)
+        treated = [v for v, x in enumerate(self.variables) if settings[0].keys() & x.columns]
+        for option, changed in enumerate(map(table.assign, settings)):
+            self._fill(tailoring[option], rest, changed, coded)
+            offset[option] = self.offset(changed)
+            for v in treated:  # the others are the same under every option
+                del coded[v]
+        return Counterfactuals(main, tailoring, offset)
 
 
 @dataclass(frozen=True)
@@ -191,7 +209,11 @@ def learn(terms: Terms, table: Table, evaluator: Evaluator, usable: Mask) -> Des
         _variable(node, value, complete, evaluator)
         for node, value in zip(terms.variables, values, strict=True)
     )
-    return Design(evaluator, variables, _products(terms.terms, variables), terms.offsets)
+    products = _products(terms.terms, variables)
+    for node, value in zip(terms.variables, values, strict=True):
+        if isinstance(value, Matrix):  # some bases learn from the rows as they are computed
+            basis_columns(value, node)
+    return Design(evaluator, variables, products, terms.offsets)
 
 
 def _variable(node: Node, value: Value, complete: Mask, evaluator: Evaluator) -> Variable:
@@ -217,6 +239,11 @@ def _variable(node: Node, value: Value, complete: Mask, evaluator: Evaluator) ->
     if factor.reference in levels:
         levels = tuple(sorted(levels, key=lambda level: level != factor.reference))
     contrasts = factor.contrasts or ("poly" if factor.ordered else "treatment")
+    if contrasts == "poly" and len(levels) > limits.POLYNOMIAL_LEVELS:
+        raise DataError(
+            f"{label} has {len(levels):,} ordered levels; the limit for polynomial contrasts is"
+            f" {limits.POLYNOMIAL_LEVELS}. Write factor(..., ordered = FALSE), or use a spline."
+        )
     return Variable(node, label, columns, levels=levels, contrasts=contrasts)
 
 
@@ -230,18 +257,19 @@ def _products(
     takes contrasts; in `x:g` alone, each level of g gets its own slope.
     """
     products: list[tuple[Part, ...]] = []
-    spanned: dict[frozenset[int], list[set[int]]] = {}  # numeric variables -> sets of factors
+    spanned: dict[frozenset[int], set[frozenset[int]]] = {}  # numeric variables -> sets of factors
     for term in terms:
-        factors = {v for v in term if variables[v].levels}
-        earlier = spanned.setdefault(frozenset(term) - factors, [])
+        factors = frozenset(v for v in term if variables[v].levels)
+        earlier = spanned.setdefault(frozenset(term) - factors, set())
         codings = []
         for v in term:
-            full = v in factors and not any(factors - {v} <= others for others in earlier)
-            suffixes = variables[v].coding(full)[1]
+            rest = factors - {v}
+            full = v in factors and rest not in earlier and not any(map(rest.issubset, earlier))
+            suffixes = variables[v].endings(full)
             codings.append(
                 [Part(v, full, j, variables[v].label + s) for j, s in enumerate(suffixes)]
             )
-        earlier.append(factors)
+        earlier.add(factors)
         if len(products) + prod(map(len, codings)) > limits.DESIGN_COLUMNS:
             raise FormulaError(
                 f"The formula has more than {limits.DESIGN_COLUMNS:,} columns, reached at"
@@ -251,12 +279,18 @@ def _products(
     return tuple(products)
 
 
-def _encode(variable: Variable, value: Value, full: bool) -> Floats:
-    """A variable's (rows or 1, k) columns."""
-    coding = variable.coding(full)[0]
-    if coding is None:
-        values = value.values if isinstance(value, Matrix) else numbers(value)[:, None]
+def _encode(variable: Variable, value: Value) -> _Coded:
+    """A factor's columns are looked up one at a time, so that they are never held twice."""
+    if isinstance(value, Matrix):
+        columns = basis_columns(value, variable.node)
+        return lambda part: columns[:, part.position]
+    if not variable.levels:
+        values = numbers(value)
         require_finite(values, variable.node)
-        return values
-    known = as_factor(value).with_levels(variable.levels)
-    return np.vstack([coding, np.full(coding.shape[1], np.nan)])[known.codes]
+        return lambda part: values
+    factor = as_factor(value).with_levels(variable.levels)
+    contrasts = contrast_matrix(variable.contrasts, variable.levels)[0]
+    places = np.arange(len(variable.levels))
+    return lambda part: factor.lookup(
+        places == part.position if part.full else contrasts[:, part.position]
+    )

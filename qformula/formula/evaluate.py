@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,7 @@ from qformula.formula.transforms import LEARNED_FUNCTIONS
 from qformula.formula.values import (
     Column,
     Factor,
+    Matrix,
     Value,
     Vector,
     constant,
@@ -62,8 +64,7 @@ class Evaluator:
     calls: dict[str, Memory] = field(default_factory=dict)
 
     def __call__(self, node: Node, table: Table) -> Value:
-        with np.errstate(all="ignore"):  # undefined and infinite results are refused by name
-            value = self._value(node, table)
+        value = self._value(node, table)
         if isinstance(node, Call) and not isinstance(value, Vector):
             self._require_defined(node, is_missing(value), table)
         return value
@@ -86,10 +87,8 @@ class Evaluator:
     def numbers(self, node: Node, table: Table) -> Floats:
         """A finite number or NaN for each row."""
         value = self(node, table)
-        try:
+        with _blaming(node):
             values = numbers(value)
-        except QFormulaError as error:
-            raise type(error)(f"In {deparse(node)}, {error}") from None
         require_finite(values, node)
         return np.broadcast_to(values, table.n)
 
@@ -120,17 +119,12 @@ class Evaluator:
             for keyword, value in node.keywords
             if value != Constant(None) or name in ROW_WISE
         }
-        try:
+        with _blaming(node):
             if name in self.functions:
                 return self._own_function(node, table.n, args, keywords)
             if name in ROW_WISE:
                 return ROW_WISE[name](*args, **keywords)
             return _WITH_MEMORY[name](self.calls.setdefault(deparse(node), {}), *args, **keywords)
-        except QFormulaError as error:
-            raise type(error)(f"In {deparse(node)}, {error}") from None
-        except (TypeError, ValueError, IndexError) as error:
-            detail = re.sub(r"^\S+\(\) ", "it ", str(error))
-            raise FormulaError(f"The arguments of {deparse(node)} do not fit: {detail}.") from error
 
     def _column(self, name: str, table: Table, declared: bool) -> Column:
         if name not in self.columns:
@@ -184,6 +178,28 @@ class Evaluator:
                 " summaries with mean(), sd() or scale() in the formula, which are remembered."
             )
         return to_column(result, deparse(node))
+
+
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    """Name the call in any refusal. Undefined and infinite results are refused afterwards."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except QFormulaError as error:
+        raise type(error)(f"In {deparse(node)}, {error}") from None
+    except (TypeError, ValueError, IndexError) as error:
+        detail = re.sub(r"^\S+\(\) ", "it ", str(error)).rstrip(".")
+        raise FormulaError(f"The arguments of {deparse(node)} do not fit: {detail}.") from error
+
+
+def basis_columns(basis: Matrix, node: Node) -> Floats:
+    """The (rows or 1, k) numbers of the basis that `node` evaluated to."""
+    with _blaming(node):
+        values = basis.compute()
+        if not (np.isfinite(values).all(axis=1) | basis.missing).all():
+            raise DataError("some values are too large or too close together. Rescale the column.")
+    return values
 
 
 def _quotes(node: Node) -> bool:

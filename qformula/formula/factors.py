@@ -6,25 +6,27 @@ the levels or breaks when the design is applied to new rows.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import pairwise, product
 from math import prod
 from typing import Any
 
 import numpy as np
-from formulaic.transforms import contrasts as formulaic_contrasts
 
 from qformula import limits
 from qformula.arrays import Floats
 from qformula.errors import DataError, FormulaError, listing, require_choice
+from qformula.formula.spelling import check_encodings
 from qformula.formula.values import (
     Factor,
     Value,
     Vector,
     as_factor,
+    flag,
     is_missing,
     items,
     label,
+    listed_numbers,
     numbers,
     scalar,
     whole_number,
@@ -40,26 +42,21 @@ CONTRAST_NAMES = {
     "Helmert": "helmert", "contr.helmert": "helmert",
     "Diff": "diff", "contr.sdif": "diff",
 }  # fmt: skip
-_CODINGS: dict[str, tuple[Callable[[], formulaic_contrasts.Contrasts], str]] = {
-    "treatment": (formulaic_contrasts.TreatmentContrasts, "T."),
-    "sum": (formulaic_contrasts.SumContrasts, "S."),
-    "poly": (formulaic_contrasts.PolyContrasts, ""),
-    "helmert": (formulaic_contrasts.HelmertContrasts, "H."),
-    "diff": (formulaic_contrasts.DiffContrasts, "D."),
-}
+_PREFIXES = {"treatment": "T.", "sum": "S.", "poly": "", "helmert": "H.", "diff": "D."}
 
 
-@cache
+@lru_cache(maxsize=16)
 def _coding(kind: str, n_levels: int) -> tuple[Floats, list[Any]]:
-    matrix: Any = _CODINGS[kind][0]().get_coding_matrix(list(range(n_levels)))
+    from formulaic.transforms import contrasts  # slow to import, and only factors need it
+
+    matrix = getattr(contrasts, f"{kind.title()}Contrasts")().get_coding_matrix(range(n_levels))
     return matrix.to_numpy(dtype=float), list(matrix.columns)
 
 
 def contrast_matrix(kind: str, levels: tuple[str, ...]) -> tuple[Floats, list[str]]:
     """The (levels, levels - 1) coding, and its column suffixes."""
     matrix, fields = _coding(kind, len(levels))
-    prefix = _CODINGS[kind][1]
-    return matrix, [f"[{prefix}{f if isinstance(f, str) else levels[f]}]" for f in fields]
+    return matrix, [f"[{_PREFIXES[kind]}{f if isinstance(f, str) else levels[f]}]" for f in fields]
 
 
 def _factor(
@@ -67,23 +64,24 @@ def _factor(
 ) -> Factor:
     factor = as_factor(x)
     if levels is not None:
-        declared = [label(level) for level in items(levels)]
-        if len(set(declared)) < len(declared):
+        declared = dict.fromkeys(label(level) for level in items(levels))
+        if len(declared) < len(items(levels)):
             raise FormulaError("a level is listed twice.")
         # R would turn these into NA, and lose the rows without a word.
         if undeclared := [level for level in factor.present() if level not in declared]:
+            check_encodings((*declared, *undeclared), "two labels")
             raise DataError(f"{listing(undeclared)} occurs in the data. Add it to the levels.")
-        memory["levels"] = declared
-    factor = factor.led_by(memory.setdefault("levels", list(factor.present())))
+        memory["levels"] = list(declared)
+    if "levels" not in memory:
+        memory["levels"] = list(factor.present())
+    factor = factor.led_by(memory["levels"])
     if labels is not None:
         new = [label(text) for text in items(labels)]
         if len(new) != len(memory["levels"]):
             raise FormulaError(f"it needs one label for each of {listing(memory['levels'])}.")
         renamed = (*new, *factor.levels[len(new) :])
         factor = replace(factor, levels=renamed).with_levels(tuple(dict.fromkeys(renamed)))
-    return replace(
-        factor, text=False, ordered=factor.ordered if ordered is None else scalar(ordered)
-    )
+    return replace(factor, text=False, ordered=factor.ordered if ordered is None else flag(ordered))
 
 
 def _relevel(memory: Memory, x: Value, ref: Value) -> Factor:
@@ -101,7 +99,7 @@ def _coded(memory: Memory, x: Value, contrast: Any = None, levels: Any = None) -
     if contrast is None:
         return factor
     kind, *reference = items(contrast)
-    require_choice("contrast", kind, _CODINGS)
+    require_choice("contrast", kind, _PREFIXES)
     factor = replace(factor, contrasts=kind)
     if not reference:
         return factor
@@ -122,6 +120,8 @@ def _plain_contrast(kind: str, _: Memory) -> Vector:
 
 def _interaction(memory: Memory, *args: Value, sep: Any = ".", drop: Any = False) -> Factor:
     """Every combination of levels, the first factor's varying fastest."""
+    if not args:
+        raise FormulaError("it needs the factors to combine.")
     parts = [_factor(memory.setdefault(str(i), {}), arg) for i, arg in enumerate(args)]
     parts = [part.with_levels(part.present()) for part in parts]
     if prod(len(part.levels) for part in parts) > limits.DESIGN_COLUMNS:
@@ -144,13 +144,13 @@ def _cut(
     right: Any = True,
     ordered_result: Any = False,
 ) -> Factor | Floats:
-    values, closed_right = numbers(x), bool(scalar(right))
+    values, closed_right = numbers(x), flag(right)
     if "breaks" not in memory:
         memory["breaks"] = _breaks(values, breaks)
     edges = np.array(memory["breaks"])
     codes = np.searchsorted(edges, values, side="left" if closed_right else "right") - 1
     outer = 0 if closed_right else -1
-    if scalar(include_lowest):
+    if flag(include_lowest):
         codes[values == edges[outer]] = 0 if closed_right else len(edges) - 2
     outside = ((codes < 0) | (codes > len(edges) - 2)) & ~np.isnan(values)
     if outside.any():
@@ -161,20 +161,20 @@ def _cut(
     codes[np.isnan(values)] = -1
     if labels is not None and items(labels) == (False,):
         return np.where(codes < 0, np.nan, codes + 1.0)
-    names = _interval_labels(edges, closed_right, bool(scalar(include_lowest)))
-    factor = Factor(codes, names, ordered=bool(scalar(ordered_result)))
+    names = _interval_labels(edges, closed_right, flag(include_lowest))
+    factor = Factor(codes, names, ordered=flag(ordered_result))
     return _factor({}, factor, Vector(names), labels)
 
 
 def _breaks(values: Floats, breaks: Value) -> list[float]:
     if len(items(breaks)) > 1:
-        edges = np.sort(np.array(items(breaks), dtype=float))
+        edges = np.sort(listed_numbers(breaks))
     else:
-        low, high = np.nanmin(values), np.nanmax(values)
+        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
         edges = np.linspace(low, high, whole_number(breaks, "breaks", 2, limits.DESIGN_COLUMNS) + 1)
         edges[[0, -1]] += np.array([-1, 1]) * (high - low) / 1000  # R's margin
     if not (np.diff(edges) > 0).all():
-        raise FormulaError("the breaks must be distinct numbers.")
+        raise FormulaError("the breaks must be distinct numbers, and the column must vary.")
     return [float(edge) for edge in edges]
 
 

@@ -1,9 +1,10 @@
 """Bases in one variable, which `sieve` multiplies or adds. Each one's columns sum to one."""
 
 from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
-from scipy.interpolate import BSpline, CubicSpline
+import scipy
 from scipy.special import ndtr
 
 from qformula.arrays import Floats
@@ -27,8 +28,8 @@ def quantile_knots(x: Floats, size: int) -> list[float]:
 
 
 @lru_cache(maxsize=256)
-def _cardinal(knots: tuple[float, ...]) -> tuple[CubicSpline, Floats]:
-    spline = CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
+def _cardinal(knots: tuple[float, ...]) -> tuple[Any, Floats]:
+    spline = scipy.interpolate.CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
     return spline, spline([knots[0], knots[-1]], 1)
 
 
@@ -82,4 +83,4 @@ def published_knots(x: Floats, size: int) -> list[float]:
 
 def published(x: Floats, knots: list[float]) -> Floats:
     """(knots - 4, rows): cubic B-splines of the normal CDF."""
-    return np.asarray(BSpline(knots, np.eye(len(knots) - 4), 3)(ndtr(x)).T)
+    return np.asarray(scipy.interpolate.BSpline(knots, np.eye(len(knots) - 4), 3)(ndtr(x)).T)

@@ -10,16 +10,18 @@ from scipy import special
 from qformula import limits
 from qformula.arrays import Floats
 from qformula.errors import DataError, FormulaError, listing
+from qformula.formula.spelling import check_encodings
 from qformula.formula.values import (
     Factor,
     Logical,
     Value,
     Vector,
     as_factor,
-    constant,
+    flag,
     from_labels,
     is_missing,
     items,
+    listed_numbers,
     numbers,
     scalar,
     whole_number,
@@ -32,9 +34,7 @@ def _arithmetic(function: Callable[..., Any], arity: int, *args: Value) -> Value
     if all(isinstance(arg, Vector) or _is_constant(arg) for arg in args) and any(
         isinstance(arg, Vector) for arg in args
     ):  # such as (1:3)/4, for knots or probabilities
-        return Vector(
-            tuple(function(*(np.array(items(arg), dtype=float) for arg in args)).tolist())
-        )
+        return Vector(tuple(function(*map(listed_numbers, args)).tolist()))
     return np.asarray(function(*map(numbers, args)), dtype=float)
 
 
@@ -43,6 +43,8 @@ def _is_constant(value: Value) -> bool:
 
 
 def _plus(*terms: Value) -> Value:
+    if len(terms) == 1:
+        return _arithmetic(np.positive, 1, *terms)
     return reduce(partial(_arithmetic, np.add, 2), terms)
 
 
@@ -56,15 +58,14 @@ def _log(x: Value, base: Value | None = None) -> Value:
 
 
 def _compare(function: np.ufunc, left: Value, right: Value) -> Logical:
-    if isinstance(left, Factor) or isinstance(right, Factor):
-        x, y = _label_positions(left, right, ranked=function not in (np.equal, np.not_equal))
-    else:
-        x, y = numbers(left), numbers(right)
+    x, y = _comparable(left, right, ranked=function not in (np.equal, np.not_equal))
     return Logical(np.where(np.isnan(x) | np.isnan(y), np.nan, function(x, y)))
 
 
-def _label_positions(left: Value, right: Value, *, ranked: bool) -> tuple[Floats, Floats]:
-    """Two sets of labels as positions among common levels."""
+def _comparable(left: Value, right: Value, *, ranked: bool) -> tuple[Floats, Floats]:
+    """Two values as numbers; labels become positions among common levels."""
+    if not isinstance(left, Factor) and not isinstance(right, Factor):
+        return numbers(left), numbers(right)
     first, second = as_factor(left), as_factor(right)
     if ranked:
         order = first if first.ordered else second
@@ -76,6 +77,7 @@ def _label_positions(left: Value, right: Value, *, ranked: bool) -> tuple[Floats
     else:
         first, second = _spell_alike(left, first, second), _spell_alike(right, second, first)
         levels = tuple(dict.fromkeys((*first.levels, *second.levels)))
+        check_encodings(levels, "two labels")
     positions = range(len(levels))
     return first.with_levels(levels).lookup(positions), second.with_levels(levels).lookup(positions)
 
@@ -107,11 +109,14 @@ def _is_canonical_value(level: float | str) -> bool:
 
 def _is_in(x: Value, table: Value) -> Logical:
     """As in R, never missing: a missing x is in the table only if NA is."""
-    if not isinstance(table, Vector) and len(is_missing(table)) != 1:
-        raise FormulaError("the right side of %in% must be a list, such as c(1, 2).")
-    found = np.zeros(len(is_missing(x)), dtype=bool)
-    for item in items(table):
-        found |= is_missing(x) if item is None else _compare(np.equal, x, constant(item)).truth == 1
+    listed = items(table)
+    found = is_missing(x) & (None in listed)
+    texts = tuple(dict.fromkeys(item for item in listed if isinstance(item, str)))
+    values = np.array([item for item in listed if isinstance(item, int | float)], dtype=float)
+    logical = all(isinstance(item, bool | str | None) for item in listed)
+    for part in (Factor(np.arange(len(texts)), texts), Logical(values) if logical else values):
+        if len(is_missing(part)):
+            found |= np.isin(*_comparable(x, part, ranked=False))
     return Logical(found.astype(float))
 
 
@@ -139,7 +144,7 @@ def _ifelse(test: Value, yes: Value, no: Value) -> Value:
 def _extreme(
     keep_missing: np.ufunc, skip_missing: np.ufunc, *args: Value, na_rm: Any = False
 ) -> Value:
-    return reduce(skip_missing if scalar(na_rm) else keep_missing, map(numbers, args))
+    return reduce(skip_missing if flag(na_rm) else keep_missing, map(numbers, args))
 
 
 def _as_numeric(x: Value) -> Floats:
@@ -161,15 +166,24 @@ def _as_character(x: Value) -> Factor:
 
 
 def _combine(*args: Value) -> Vector:
-    if any(not isinstance(arg, Vector) and len(is_missing(arg)) != 1 for arg in args):
-        raise FormulaError("c() lists constants, not columns.")
-    return Vector(tuple(item for arg in args for item in items(arg)))
+    parts = [items(arg) for arg in args]
+    _require_short(sum(map(len, parts)))
+    return Vector(tuple(item for part in parts for item in part))
 
 
 def _range(start: Value, stop: Value) -> Vector:
     first, last = float(scalar(start)), float(scalar(stop))
-    steps = whole_number(np.floor(abs(last - first)), "A range's length", 0, limits.DESIGN_COLUMNS)
-    return Vector(tuple((first + np.sign(last - first) * np.arange(steps + 1)).tolist()))
+    length = np.floor(abs(last - first) + 1e-10) + 1  # R's allowance for rounding
+    _require_short(length)
+    return Vector(tuple((first + np.sign(last - first) * np.arange(length)).tolist()))
+
+
+def _require_short(length: float) -> None:
+    if not length <= limits.LIST_VALUES:
+        raise FormulaError(
+            f"a list's or a range's length is at most {limits.LIST_VALUES:,}, not {length:,.0f}."
+            " Compare with its ends, as in x >= 1 & x <= 20000, or put the result in a column."
+        )
 
 
 def _round(x: Value, digits: Any = 0) -> Floats:

@@ -5,6 +5,8 @@ A caller that knows more than the rows show may leave hints in the memory before
 (a multiple of the usual size) and `basis` (the default kind).
 """
 
+from collections.abc import Sequence
+from functools import partial
 from itertools import combinations
 from math import comb, prod
 from typing import Any
@@ -21,9 +23,11 @@ from qformula.formula.values import (
     Logical,
     Matrix,
     Value,
+    any_missing,
     as_factor,
+    finite,
     is_missing,
-    numbers,
+    numbered,
     scalar,
     whole_number,
 )
@@ -45,6 +49,18 @@ def sieve(
         )
     if "margins" not in memory:
         _plan(memory, args, df, scalar(basis), scalar(form))
+    width = _width(sizes(memory), memory["form"]) - 1
+    return Matrix(partial(_columns, memory, args), numbered(width), any_missing(args))
+
+
+def _width(sizes: Sequence[int], form: str) -> int:
+    """How many functions there are in all, with the constant."""
+    if form == "tensor":
+        return prod(sizes)
+    return 1 + sum(sizes) - len(sizes) + (comb(len(sizes), 2) if form == "pairs" else 0)
+
+
+def _columns(memory: Memory, args: Sequence[Value]) -> Floats:
     plans = memory["margins"]
     blocks = [_margin(plan, x) for plan, x in zip(plans, args, strict=True)]
     (n,) = np.broadcast_shapes(*(block.shape[1:] for block in blocks))
@@ -60,7 +76,7 @@ def sieve(
         pairs = combinations(lines, 2) if memory["form"] == "pairs" else ()
         values = np.vstack([*(block[1:] for block in blocks), *(a * b for a, b in pairs)])
         values[:, np.isnan(sum(lines))] = np.nan
-    return Matrix(values.T, tuple(f"[{j + 1}]" for j in range(len(values))))
+    return values.T
 
 
 def _places(plan: Memory, size: int) -> Floats:
@@ -78,18 +94,11 @@ def _margin(plan: Memory, x: Value) -> Floats:
             raise DataError(f"the level {new[0]!r} is one that the fit never saw. Recode it.")
         codes = factor.with_levels(plan["levels"]).codes
         return np.where(codes < 0, np.nan, codes == np.arange(len(plan["levels"]))[:, None])
-    values = _finite(x)
+    values = finite(x)
     missing = np.isnan(values)
     block = _BASES[plan["basis"]](np.where(missing, plan["knots"][0], values), plan["knots"])
     block[:, missing] = np.nan
     return block
-
-
-def _finite(x: Value) -> Floats:
-    values = numbers(x)
-    if np.isinf(values).any():
-        raise DataError("some values are infinite. Correct them, or mark them as missing.")
-    return values
 
 
 def _plan(memory: Memory, args: tuple[Value, ...], df: Any, basis: Any, form: Any) -> None:
@@ -100,7 +109,7 @@ def _plan(memory: Memory, args: tuple[Value, ...], df: Any, basis: Any, form: An
     seen = [
         as_factor(x).present()
         if isinstance(x, Factor | Logical)
-        else np.sort(_finite(x)[~is_missing(x)])
+        else np.sort(finite(x)[~is_missing(x)])
         for x in args
     ]
     counts = [len(x) if isinstance(x, tuple) else 1 + int((np.diff(x) > 0).sum()) for x in seen]
@@ -113,10 +122,8 @@ def _plan(memory: Memory, args: tuple[Value, ...], df: Any, basis: Any, form: An
     fixed = [isinstance(x, tuple) for x in seen]
 
     def width(size: int, form: str) -> int:
-        sizes = [k if flag else min(k, size) for k, flag in zip(counts, fixed, strict=True)]
-        if form == "tensor":
-            return prod(sizes)
-        return 1 + sum(sizes) - len(sizes) + (comb(len(sizes), 2) if form == "pairs" else 0)
+        capped = [k if flag else min(k, size) for k, flag in zip(counts, fixed, strict=True)]
+        return _width(capped, form)
 
     def usual(dimension: int) -> int:
         """The published rate: about N^(3/7) functions in all."""

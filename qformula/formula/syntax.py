@@ -58,6 +58,7 @@ _METHODS = {
 }  # fmt: skip
 
 _NAME = r"(?:[^\W\d]|\.)[\w.]*"
+_PLAIN = re.compile(rf"(?!\.[0-9]){_NAME}")
 _TOKEN = re.compile(
     rf"""\s*(?:
       (?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)L?
@@ -67,6 +68,12 @@ _TOKEN = re.compile(
     | (?P<symbol>%in%|%/%|%%|\*\*|//|&&|\|\||[=!<>]=|[-+*/^:~!&|<>=%(),\[\]])
     )""",
     re.VERBOSE,
+)
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|.)")
+_ESCAPED = {"n": "\n", "r": "\r", "t": "\t"}
+_TOO_DEEP = (
+    f"it is nested more than {limits.FORMULA_DEPTH} deep, counting each operator in a chain other"
+    " than +. Shorten it, as with x %in% c(1, 2, 3) or . - (a + b + c)"
 )
 
 
@@ -137,10 +144,16 @@ class _Parser:
         one_sided = self.accept("~")
         node = self.expression(2 if one_sided else 0, 0)
         self.expect("")
+        level = [node]
+        for _ in range(limits.FORMULA_DEPTH):  # whatever walks the tree may then recurse
+            if not (level := [child for parent in level for child in _children(parent)]):
+                break
+        else:
+            raise self.fault(_TOO_DEEP, 0)
         return Call("~", (node,)) if one_sided else node
 
     def expression(self, weakest: int, depth: int) -> Node:
-        node = self.operand(depth + 1)
+        node = self.operand(depth := depth + 1)
         compared = False
         while True:
             symbol = self.symbol()
@@ -151,17 +164,17 @@ class _Parser:
                 raise self.fault("comparisons cannot be chained; write `a < x & x < b`")
             compared = strength == _COMPARISON
             self.at += 1
-            right = self.expression(strength if symbol == "^" else strength + 1, depth + 1)
+            right = self.expression(strength if symbol == "^" else strength + 1, depth)
             symbol = _PYTHON_BINARY.get(symbol, symbol)
             if symbol == "+" and isinstance(node, Call) and node.function == "+":
                 # One flat sum, so that hundreds of terms do not make a deep tree.
                 node = Call("+", (*node.args, right))
             else:
-                node, depth = Call(symbol, (node, right)), depth + 1
+                node = Call(symbol, (node, right))
 
     def operand(self, depth: int) -> Node:
-        if depth > 2 * limits.FORMULA_DEPTH:
-            raise self.fault(f"it is nested more than {limits.FORMULA_DEPTH} deep; simplify it")
+        if depth > limits.FORMULA_DEPTH:
+            raise self.fault(_TOO_DEEP)
         kind, text, _ = self.tokens[self.at]
         if kind == "end" or (kind == "symbol" and text not in (*_UNARY, "~", "(", "[")):
             raise self.fault("expected a column, a value or a function")
@@ -170,7 +183,7 @@ class _Parser:
         if kind == "number":
             return Constant(float(text))
         if kind == "text":
-            return Constant(re.sub(r"\\(.)", r"\1", text[1:-1]))
+            return Constant(_ESCAPE.sub(self.unescape, text[1:-1]))
         if kind == "quoted":
             node = Name(text)
         elif kind == "name" and self.accept("("):
@@ -188,10 +201,16 @@ class _Parser:
             return Call(text, (self.expression(_UNARY[text], depth),))
         while self.tokens[self.at][1][:1] == "." and self.symbol(1) == "(":
             self.at += 2
-            node = self.method(node, self.tokens[self.at - 2][1][1:], depth := depth + 1)
-            if depth > 2 * limits.FORMULA_DEPTH:
-                raise self.fault("too many methods in a row; simplify it")
+            node = self.method(node, self.tokens[self.at - 2][1][1:], depth)
         return node
+
+    def unescape(self, match: re.Match[str]) -> str:
+        code = match[1]
+        if len(code) > 1 and (letter := chr(int(code[1:], 16))).encode(errors="ignore"):
+            return letter
+        if code.isalnum() and code not in _ESCAPED:
+            raise self.fault(f"\\{code} is no escape; for a backslash, write two")
+        return _ESCAPED.get(code, code)
 
     def call(self, function: str, depth: int) -> Node:
         owner, _, method = function.rpartition(".")
@@ -211,6 +230,8 @@ class _Parser:
             return Call("as.integer" if args == (Name("int"),) else "as.numeric", (owner,))
         if method not in _METHODS or method == "astype":
             raise self.fault(f"the method .{method}() is not supported here; use an R function")
+        if method == "isin" and (len(args) != 1 or keywords):
+            raise self.fault(".isin() takes one list, as in x.isin([1, 2])")
         return Call(_METHODS[method], (owner, *args), keywords)
 
     def arguments(
@@ -221,6 +242,8 @@ class _Parser:
         while not self.accept(closing):
             if self.tokens[self.at][0] == "name" and self.symbol(1) == "=":
                 keyword = self.tokens[self.at][1]
+                if keyword in dict(keywords):
+                    raise self.fault(f"{keyword} is given twice")
                 self.at += 2
                 keywords.append((keyword, self.expression(2, depth)))
             else:
@@ -234,8 +257,9 @@ class _Parser:
 def deparse(node: Node) -> str:
     """Print a tree with R's spacing."""
     if isinstance(node, Name):
-        plain = re.fullmatch(_NAME, node.name) and node.name not in (*_CONSTANTS, "Intercept")
-        return node.name if plain else f"`{node.name}`"
+        if _PLAIN.fullmatch(node.name) and node.name not in (*_CONSTANTS, "Intercept"):
+            return node.name
+        return f"Q({_deparse_constant(node.name)})" if "`" in node.name else f"`{node.name}`"
     if isinstance(node, Constant):
         return _deparse_constant(node.value)
     function = node.function
@@ -251,7 +275,8 @@ def deparse(node: Node) -> str:
         ]
         return (function if tight else f" {function} ").join(parts)
     if function in (*_UNARY, "~"):
-        return function + parts[0]
+        loose = _strength(node.args[0]) < _UNARY.get(function, 0)
+        return f"{function}({parts[0]})" if loose else function + parts[0]
     parts += [f"{keyword} = {deparse(value)}" for keyword, value in node.keywords]
     return f"{function}({', '.join(parts)})"
 
@@ -267,15 +292,22 @@ def _deparse_constant(value: float | str | bool | None) -> str:
         return '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
     if isinstance(value, bool):
         return str(value).upper()
-    return "NA" if value is None else f"{value:.15g}".replace("inf", "Inf")
+    if value is None:
+        return "NA"
+    text = f"{value:.15g}"  # R's digits, unless two constants would then print alike
+    return (text if float(text) == value else str(value)).replace("inf", "Inf")
+
+
+def _children(node: Node) -> tuple[Node, ...]:
+    return (*node.args, *(value for _, value in node.keywords)) if isinstance(node, Call) else ()
 
 
 def walk(node: Node) -> Iterator[Node]:
     """Every node of a tree, in reading order."""
-    yield node
-    if isinstance(node, Call):
-        for child in (*node.args, *(value for _, value in node.keywords)):
-            yield from walk(child)
+    waiting = [node]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting += _children(node)[::-1]
 
 
 def names(node: Node) -> tuple[str, ...]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ import pandas as pd
 
 from qformula.arrays import Ints
 from qformula.errors import DataError, listing, suggestion
+from qformula.formula.spelling import check_encodings, first_alike, visible
 from qformula.formula.values import Column, Factor, Logical, as_factor, from_labels, label, take
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
@@ -71,9 +71,8 @@ class Table:
 
     def cells(self, name: str, rows: Ints) -> list[Any]:
         """Cells in the user's own coding."""
-        series = self._series(name)
-        found = np.asarray(series.array)[rows if self._rows is None else self._rows[rows]]
-        return [cell.item() if isinstance(cell, np.generic) else cell for cell in found]
+        found = self._series(name).array.take(rows if self._rows is None else self._rows[rows])
+        return [cell.item() if isinstance(cell, np.generic) else cell for cell in np.asarray(found)]
 
     def series(self, name: str) -> pd.Series:
         """A copy of a column in the user's own coding, numbered from 0."""
@@ -126,6 +125,8 @@ class Table:
 
     def _series(self, name: str) -> pd.Series:
         if name not in self._keys:
+            for other in self._keys:
+                check_encodings((name, other), "The name asked for and the data's column")
             raise DataError(f"The data have no column {name!r}. {suggestion(name, self.names)}")
         if name in self._repeated:
             raise DataError(f"The data have several columns called {name!r}. Rename all but one.")
@@ -154,6 +155,8 @@ def to_column(series: pd.Series, name: str) -> Column:
         temporal = ("date", "datetime", "datetime64", "timedelta", "timedelta64")
         kind = "b" if inferred == "boolean" else "f" if inferred in numeric else kind
         kind = "M" if inferred in temporal else kind
+        if kind == "O" and inferred != "string":  # 1 and "1" are one label, but 1 and True are two
+            series = series.map(label, "ignore")
     if kind in "biuf":
         plain = isinstance(dtype, np.dtype) and dtype.kind != "O"
         values = series.to_numpy(float, copy=True) if plain else _with_nan(series)
@@ -163,8 +166,8 @@ def to_column(series: pd.Series, name: str) -> Column:
             f"Column {name!r} holds {dtype} values, which have no place in a model."
             " Turn dates and times into numbers first, such as days since enrolment."
         )
-    codes, distinct = pd.factorize(series if dtype.kind != "O" else series.map(label, "ignore"))
-    return from_labels(codes, [label(cell) for cell in distinct])
+    codes, distinct = pd.factorize(series)
+    return from_labels(codes, [label(cell) for cell in distinct.tolist()])
 
 
 def _with_nan(series: pd.Series) -> np.ndarray:
@@ -175,20 +178,13 @@ def _with_nan(series: pd.Series) -> np.ndarray:
 
 
 def check_labels(factor: Factor, name: str) -> None:
-    """Refuse labels that differ only by case or spaces: they would become separate levels."""
-    seen: dict[str, str] = {}
-    for level in factor.present():
-        other = seen.setdefault(_visible(level), level)
-        if other != level:
-            raise DataError(
-                f"Column {name!r} has labels that differ only by case or spaces: {other!r} and"
-                f" {level!r}. Spell them alike, or rename one if they really differ."
-            )
-
-
-def _visible(text: str) -> str:
-    letters = "".join(unicodedata.normalize("NFKC", text).split()).casefold()
-    return letters if letters.isprintable() else "".join(filter(str.isprintable, letters))
+    """Refuse labels that look alike: they would become separate levels."""
+    if pair := first_alike(factor.present(), visible):
+        check_encodings(pair, f"Two labels in column {name!r}")
+        raise DataError(
+            f"Column {name!r} has labels that differ only by case or spaces: {pair[0]!r} and"
+            f" {pair[1]!r}. Spell them alike, or rename one if they really differ."
+        )
 
 
 def check_not_numbers(factor: Factor, name: str) -> None:

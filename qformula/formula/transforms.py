@@ -6,39 +6,57 @@ so a new patient's basis does not depend on who else is in the new data.
 
 from collections.abc import Callable
 from functools import partial
-from itertools import product
-from math import prod
+from itertools import combinations_with_replacement
+from math import comb, prod
 from typing import Any
 
 import numpy as np
-import patsy
-from formulaic.transforms import TRANSFORMS
-from scipy.interpolate import BSpline
+import scipy
 
 from qformula import limits
 from qformula.arrays import Floats
-from qformula.errors import DataError, FormulaError
+from qformula.errors import DataError, FormulaError, require_choice
 from qformula.formula.factors import Memory
 from qformula.formula.sieve import sieve
-from qformula.formula.values import Matrix, Value, Vector, items, numbers, scalar, whole_number
+from qformula.formula.values import (
+    Matrix,
+    Value,
+    Vector,
+    any_missing,
+    finite,
+    flag,
+    listed_numbers,
+    numbered,
+    numbers,
+    require_width,
+    scalar,
+    whole_number,
+)
 
-_FORMULAIC: dict[str, Any] = TRANSFORMS
+
+def _formulaic(name: str) -> Any:
+    from formulaic.transforms import TRANSFORMS  # slow to import, and few formulas need it
+
+    return TRANSFORMS[name]
 
 
 def _observed(x: Value) -> Floats:
-    values = numbers(x)
+    values = finite(x)
     values = values[~np.isnan(values)]
     if not len(values):
         raise DataError("every value is missing. Check the column.")
-    if np.isinf(values).any():
-        raise DataError("some values are infinite. Correct them, or mark them as missing.")
     return values
 
 
 def _summary(
-    statistic: Callable[[Floats], Any], memory: Memory, x: Value, na_rm: Any = True
+    statistic: Callable[[Floats], Any], memory: Memory, x: Value, *others: Value, na_rm: Any = True
 ) -> Floats:
     """Missing values are always skipped: R's NA would silently remove every row."""
+    if others:
+        raise FormulaError(
+            "it summarises one column. For the larger or smaller of two in each row, write pmax()"
+            " or pmin()."
+        )
     if "value" not in memory:
         memory["value"] = float(statistic(_observed(x)))
     return np.array([memory["value"]])
@@ -49,7 +67,7 @@ _QUARTILES = Vector((0, 0.25, 0.5, 0.75, 1))
 
 def _quantile(memory: Memory, x: Value, probs: Any = _QUARTILES, na_rm: Any = True) -> Value:
     if "value" not in memory:
-        memory["value"] = np.quantile(_observed(x), items(probs)).tolist()
+        memory["value"] = np.quantile(_observed(x), listed_numbers(probs)).tolist()
     found = memory["value"]
     return Vector(tuple(found)) if len(found) > 1 else np.array(found)
 
@@ -64,7 +82,7 @@ def _scale(
             scale = np.sqrt(((values - center) ** 2).sum() / max(1, len(values) - scalar(ddof)))
         if scale is not False and scale == 0:
             raise DataError("the column is constant, so it cannot be scaled. Leave it out.")
-        memory.update(center=float(center), scale=float(scale or 1))
+        memory.update(center=float(center), scale=1.0 if scale is False else float(scale))
     return np.asarray((numbers(x) - memory["center"]) / memory["scale"])
 
 
@@ -75,52 +93,67 @@ def _standardize(
     return _scale(memory, x, center, rescale, ddof=ddof)
 
 
-def _basis(x: Floats, evaluate: Callable[[Floats], Any], width: int) -> Matrix:
-    """Evaluate a basis on the observed rows only; columns are numbered from 1, as in R."""
-    known = np.isfinite(x)
-    if np.isinf(x).any():
-        raise DataError("some values are infinite. Correct them, or mark them as missing.")
-    values = np.full((len(x), width), np.nan)
-    if known.any():
-        values[known] = evaluate(x[known])
-    return Matrix(values, tuple(f"[{j + 1}]" for j in range(width)))
+def _basis(x: Value, evaluate: Callable[[Floats], Any], width: int) -> Matrix:
+    """A basis in one variable, which is evaluated on the observed rows only."""
+    values = finite(x)
+    missing = np.isnan(values)
+
+    def compute() -> Floats:
+        columns = np.full((len(values), width), np.nan, order="F")
+        if not missing.all():
+            columns[~missing] = evaluate(values[~missing])
+        return columns
+
+    return Matrix(compute, numbered(width), missing)
 
 
 def _poly(memory: Memory, *args: Value, degree: Any = None, raw: Any = False) -> Matrix:
     if degree is None:
         args, degree = (args[:-1], args[-1]) if len(args) > 1 else (args, 1)
-    degree = whole_number(degree, "degree", 1, 20)
+    degree = whole_number(degree, "degree", 1, limits.DEGREE)
+    require_width(comb(len(args) + degree, degree) - 1)
     margins = [
-        _orthogonal(memory.setdefault(str(i), {}), numbers(x), degree, bool(scalar(raw)))
+        _basis(x, partial(_powers, memory.setdefault(str(i), {}), degree, flag(raw)), degree)
         for i, x in enumerate(args)
     ]
     if len(margins) == 1:
         return margins[0]
-    if (degree + 1) ** len(margins) > limits.TERM_PRODUCTS:
-        raise FormulaError("it has too many products. Lower the degree, or use fewer variables.")
-    powers = [p[::-1] for p in product(range(degree + 1), repeat=len(args)) if 0 < sum(p) <= degree]
-    columns = [
-        prod(margin.values[:, k - 1] for margin, k in zip(margins, power, strict=True) if k)
-        for power in powers
-    ]
-    suffixes = tuple(f"[{'.'.join(map(str, power))}]" for power in powers)
-    return Matrix(np.column_stack(np.broadcast_arrays(*columns)), suffixes)
+    # Share each total degree among the variables. In R's order, the first varies fastest.
+    shares = combinations_with_replacement(range(len(args) + 1), degree)
+    found = (np.bincount(share, minlength=len(args) + 1)[:-1].tolist() for share in shares)
+    powers = sorted(found, key=lambda power: power[::-1])[1:]
+    missing = any_missing(margins)
+
+    def compute() -> Floats:
+        blocks = [margin.compute() for margin in margins]
+        columns = np.empty((len(missing), len(powers)), order="F")
+        for j, power in enumerate(powers):
+            columns[:, j] = prod(x[:, k - 1] for x, k in zip(blocks, power, strict=True) if k)
+        columns[missing] = np.nan
+        return columns
+
+    return Matrix(compute, tuple(f"[{'.'.join(map(str, power))}]" for power in powers), missing)
 
 
-def _orthogonal(memory: Memory, x: Floats, degree: int, raw: bool) -> Matrix:
-    if not raw and not memory and len(np.unique(_observed(x))) <= degree:
+def _powers(memory: Memory, degree: int, raw: bool, x: Floats) -> Any:
+    if not raw and not memory and len(np.unique(x)) <= degree:
         raise DataError("the degree must be below the number of distinct values. Lower it.")
-    return _basis(x, partial(_FORMULAIC["poly"], degree=degree, raw=raw, _state=memory), degree)
+    return _formulaic("poly")(x, degree=degree, raw=raw, _state=memory)
 
 
 def _knots(memory: Memory, x: Value, n_inner: int, knots: Any, boundary: Any) -> Floats:
     """Boundary and inner knots in order, the inner ones at quantiles unless given."""
     if "knots" not in memory:
         values = _observed(x)
-        low, high = (values.min(), values.max()) if boundary is None else sorted(items(boundary))
+        ends = np.r_[values.min(), values.max()] if boundary is None else listed_numbers(boundary)
+        if len(ends) != 2 or not np.isfinite(ends).all():
+            raise FormulaError("it needs two finite boundary knots.")
+        low, high = np.sort(ends)
         inside = values[(values >= low) & (values <= high)]
+        if not len(inside):
+            raise DataError(f"no value lies between {low:g} and {high:g}. Widen the boundaries.")
         levels = np.linspace(0, 1, n_inner + 2)[1:-1]
-        inner = np.quantile(inside, levels) if knots is None else np.sort(items(knots))
+        inner = np.quantile(inside, levels) if knots is None else np.sort(listed_numbers(knots))
         if not low < high or not ((low < inner) & (inner < high)).all():
             raise DataError(
                 f"its inner knots must lie strictly between {low:g} and {high:g}. With many tied"
@@ -147,23 +180,23 @@ def _bs(
     lower_bound: Any = None,
     upper_bound: Any = None,
 ) -> Matrix:
-    degree = whole_number(degree, "degree", 0, 20)
-    intercept = bool(scalar(intercept) or scalar(include_intercept))
+    degree = whole_number(degree, "degree", 0, limits.DEGREE)
+    intercept = flag(intercept) or flag(include_intercept)
     if not memory and (lower_bound is not None or upper_bound is not None):
         low = _observed(x).min() if lower_bound is None else scalar(lower_bound)
         high = _observed(x).max() if upper_bound is None else scalar(upper_bound)
         Boundary_knots = Vector((low, high))
-    low, *inner, high = _knots(
-        memory, x, _inner_count(df, degree + intercept), knots, Boundary_knots
-    )
+    knots = _knots(memory, x, _inner_count(df, degree + intercept), knots, Boundary_knots)
+    splines = _b_splines(knots, degree, intercept)
+    return _basis(x, splines, splines.c.shape[1])
 
-    def evaluate(values: Floats) -> Floats:
-        columns = _FORMULAIC["bs"](
-            values, None, inner, degree, intercept, low, high, extrapolation="extend", _state={}
-        )
-        return np.column_stack(list(columns.values()))
 
-    return _basis(numbers(x), evaluate, len(inner) + degree + intercept)
+def _b_splines(knots: Floats, degree: int, intercept: bool) -> Any:
+    """All the B-splines as one function. Beyond the boundaries they go on as polynomials."""
+    size = len(knots) + degree - 1
+    require_width(size - (not intercept))
+    chosen = np.eye(size)[:, 0 if intercept else 1 :]
+    return scipy.interpolate.BSpline(np.pad(knots, degree, mode="edge"), chosen, degree)
 
 
 def _ns(
@@ -175,10 +208,9 @@ def _ns(
     Boundary_knots: Any = None,
 ) -> Matrix:
     """Natural cubic splines, in the same basis as R's so that the coefficients agree."""
-    intercept = bool(scalar(intercept))
+    intercept = flag(intercept)
     knots = _knots(memory, x, _inner_count(df, 1 + intercept), knots, Boundary_knots)
-    size = len(knots) + 2
-    cubic = BSpline(np.pad(knots, 3, mode="edge"), np.eye(size)[:, 0 if intercept else 1 :], 3)
+    cubic = _b_splines(knots, 3, intercept)
     # The combinations of B-splines that have no curvature at either boundary.
     natural = np.linalg.qr(cubic(knots[[0, -1]], 2).T, mode="complete")[0][:, 2:]
 
@@ -186,7 +218,7 @@ def _ns(
         inside = np.clip(values, knots[0], knots[-1])
         return np.asarray((cubic(inside) + (values - inside)[:, None] * cubic(inside, 1)) @ natural)
 
-    return _basis(numbers(x), evaluate, natural.shape[1])
+    return _basis(x, evaluate, natural.shape[1])
 
 
 def _cubic_regression(
@@ -200,43 +232,60 @@ def _cubic_regression(
     constraints: Any = None,
 ) -> Matrix:
     """patsy's `cr` and `cc`."""
+    centred = _is_centred(constraints)
+    if (df is None) == (knots is None):
+        raise FormulaError("it needs either df or knots.")
+    if knots is None:
+        memory["width"] = df = whole_number(df, "df", 1, limits.DESIGN_COLUMNS)
+    else:
+        knots = np.unique(listed_numbers(knots)).tolist()
+        memory["width"] = len(knots) + 2 - (name == "cc") - centred
     spline = partial(
-        _FORMULAIC[name],
-        df=df if df is None else whole_number(df, "df", 1, limits.DESIGN_COLUMNS),
-        knots=knots if knots is None else items(knots),
+        _formulaic(name),
+        df=df,
+        knots=knots,
         lower_bound=scalar(lower_bound),
         upper_bound=scalar(upper_bound),
         constraints=scalar(constraints),
         _state=memory.setdefault("state", {}),
     )
-    if "width" not in memory:
-        memory["width"] = len(spline(_observed(x)))
-    return _basis(
-        numbers(x), lambda values: np.column_stack(list(spline(values).values())), memory["width"]
-    )
+    return _basis(x, lambda values: np.column_stack([*spline(values).values()]), memory["width"])
 
 
-def _tensor(memory: Memory, *margins: Value, constraints: Any = None) -> Matrix:
+def _is_centred(constraints: Any) -> bool:
+    if constraints is not None:
+        require_choice("constraint", scalar(constraints), ["center"])
+    return constraints is not None
+
+
+def _tensor(memory: Memory, *args: Value, constraints: Any = None) -> Matrix:
     """patsy's `te`: the tensor product of bases."""
-    if not all(isinstance(margin, Matrix) for margin in margins):
+    import patsy
+
+    margins = [arg for arg in args if isinstance(arg, Matrix)]
+    if not margins or len(margins) < len(args):
         raise FormulaError("it takes bases, as in te(cr(x, df = 3), cr(z, df = 3)).")
-    arrays = [margin.values for margin in margins if isinstance(margin, Matrix)]
-    if prod(array.shape[1] for array in arrays) > limits.DESIGN_COLUMNS:
-        raise FormulaError(f"it has more than {limits.DESIGN_COLUMNS:,} columns. Lower df.")
-    n = max(map(len, arrays))
-    arrays = [np.broadcast_to(array, (n, array.shape[1])) for array in arrays]
-    values = patsy.te(*arrays)
-    if scalar(constraints) == "center":
-        means = memory.setdefault("means", np.nanmean(values, axis=0, keepdims=True).tolist())
-        values = patsy.te(*arrays, constraints=np.array(means))
-    elif constraints is not None:
-        raise FormulaError('its only constraint is "center".')
-    return Matrix(values, tuple(f"[{j + 1}]" for j in range(values.shape[1])))
+    centred, missing = _is_centred(constraints), any_missing(margins)
+
+    def compute() -> Floats:
+        arrays = [np.broadcast_to(m.compute(), (len(missing), len(m.suffixes))) for m in margins]
+        if centred and "means" not in memory:
+            memory["means"] = patsy.te(*arrays)[~missing].mean(axis=0, keepdims=True).tolist()
+        means = np.array(memory["means"]) if centred else None
+        return np.asarray(patsy.te(*arrays, constraints=means))
+
+    return Matrix(compute, numbered(prod(len(m.suffixes) for m in margins) - centred), missing)
+
+
+def _variance(x: Floats) -> float:
+    if len(x) < 2:
+        raise DataError("it needs at least two values. Give it a column.")
+    return float(np.var(x, ddof=1))
 
 
 _STATISTICS: dict[str, Callable[[Floats], Any]] = {
     "mean": np.mean, "median": np.median, "min": np.min, "max": np.max, "sum": np.sum,
-    "sd": partial(np.std, ddof=1), "var": partial(np.var, ddof=1),
+    "sd": lambda x: np.sqrt(_variance(x)), "var": _variance,
     "np.std": np.std, "np.var": np.var,
 }  # fmt: skip
 

@@ -6,12 +6,16 @@ treatment set to one option), so numpy's broadcasting does R's recycling.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
 
+from qformula import limits
 from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import DataError, FormulaError, listing
 
@@ -37,9 +41,9 @@ class Factor:
     def labels(self) -> np.ndarray:
         return np.array([*self.levels, None], dtype=object)[self.codes]
 
-    def lookup(self, per_level: Sequence[float]) -> Floats:
+    def lookup(self, per_level: ArrayLike) -> Floats:
         """Give each row its level's number."""
-        return np.array([*per_level, np.nan])[self.codes]
+        return np.append(per_level, np.nan)[self.codes]
 
     def present(self) -> tuple[str, ...]:
         """The levels that occur."""
@@ -48,9 +52,11 @@ class Factor:
 
     def with_levels(self, levels: Sequence[str]) -> Factor:
         """The same labels under other levels; labels that are left out become missing."""
+        if (levels := tuple(levels)) == self.levels:
+            return self
         position = {level: code for code, level in enumerate(levels)}
         recode = np.array([*(position.get(level, -1) for level in self.levels), -1])
-        return replace(self, codes=recode[self.codes], levels=tuple(levels))
+        return replace(self, codes=recode[self.codes], levels=levels)
 
     def led_by(self, levels: Sequence[str]) -> Factor:
         """The same labels, with remembered `levels` first so that their codes are unchanged."""
@@ -59,10 +65,26 @@ class Factor:
 
 @dataclass(frozen=True)
 class Matrix:
-    """A basis such as a spline: (rows, k) numbers and k column suffixes."""
+    """A basis such as a spline. Its numbers are computed only on demand, so that a formula with
+    too many columns is refused before any are allocated."""
 
-    values: Floats
-    suffixes: tuple[str, ...]
+    compute: Callable[[], Floats]  # (rows, k), NaN where `missing`
+    suffixes: tuple[str, ...]  # k of them
+    missing: Mask
+
+
+def numbered(width: int) -> tuple[str, ...]:
+    """A basis's suffixes, from 1 as in R."""
+    require_width(width)
+    return tuple(f"[{j + 1}]" for j in range(width))
+
+
+def require_width(width: int) -> None:
+    if not 1 <= width <= limits.DESIGN_COLUMNS:
+        raise FormulaError(
+            f"it has {width:,} columns; a basis has from 1 to {limits.DESIGN_COLUMNS:,}. Change its"
+            " df, degree or knots."
+        )
 
 
 @dataclass(frozen=True)
@@ -102,8 +124,12 @@ def is_missing(value: Value) -> Mask:
     if isinstance(value, Factor):
         return value.codes < 0
     if isinstance(value, Matrix):
-        return np.asarray(np.isnan(value.values).any(axis=1))
+        return value.missing
     return np.isnan(numbers(value))
+
+
+def any_missing(values: Sequence[Value]) -> Mask:
+    return reduce(np.logical_or, map(is_missing, values))
 
 
 def numbers(value: Value) -> Floats:
@@ -120,6 +146,14 @@ def numbers(value: Value) -> Floats:
     raise FormulaError("a list or a basis stands where one number per row is needed.")
 
 
+def finite(value: Value) -> Floats:
+    """The value as numbers, for a summary or a basis."""
+    values = numbers(value)
+    if np.isinf(values).any():
+        raise DataError("some values are infinite. Correct them, or mark them as missing.")
+    return values
+
+
 def as_factor(value: Value) -> Factor:
     """The value as labels; numbers keep their numeric order."""
     if isinstance(value, Factor):
@@ -127,31 +161,52 @@ def as_factor(value: Value) -> Factor:
     x = numbers(value)
     if isinstance(value, Logical):
         return Factor(np.where(np.isnan(x), -1, x).astype(int), ("False", "True"))
-    distinct = np.unique(x[~np.isnan(x)])
-    labels = tuple(label(number) for number in distinct)
-    codes = np.where(np.isnan(x), -1, np.searchsorted(distinct, x))
+    codes, distinct = pd.factorize(x, sort=True)
+    labels = tuple(map(label, distinct.tolist()))
     return Factor(codes, labels).with_levels(tuple(dict.fromkeys(labels)))
 
 
-def take(value: Any, rows: Any) -> Any:
-    """Some rows of a column or a basis."""
+def cross_classify(factors: Sequence[Factor], n: int) -> tuple[Ints, Ints]:
+    """A row for each combination of levels that occurs, in order; and each of the n rows'
+    combination, or -1 if any of its labels is missing."""
+    codes, count = np.zeros(n, dtype=int), 1
+    for factor in factors:
+        known = np.flatnonzero((codes >= 0) & (factor.codes >= 0))
+        pairs = (codes * len(factor.levels) + factor.codes)[known]
+        codes = np.full(n, -1)
+        codes[known], distinct = pd.factorize(pairs, sort=True)
+        count = len(distinct)
+    examples = np.zeros(count + 1, dtype=int)
+    examples[codes[::-1]] = np.arange(n)[::-1]
+    return examples[:count], codes
+
+
+def take(value: Column, rows: Any) -> Any:
+    """Some rows of a column."""
     if isinstance(value, Factor):
         return replace(value, codes=value.codes[rows])
     if isinstance(value, Logical):
         return Logical(value.truth[rows])
-    if isinstance(value, Matrix):
-        return Matrix(value.values[rows], value.suffixes)
     return value[rows]
 
 
 def items(value: Value) -> tuple[Any, ...]:
-    """The entries of a list or a column, as Python values with None for missing."""
+    """The entries of a list or a constant, as Python values with None for missing."""
     if isinstance(value, Vector):
         return value.items
+    if len(is_missing(value)) != 1:
+        raise FormulaError("a column stands where a value or a list, such as c(1, 2), is needed.")
     if isinstance(value, Factor):
         return tuple(value.labels())
     kind = bool if isinstance(value, Logical) else float
     return tuple(None if np.isnan(x) else kind(x) for x in numbers(value))
+
+
+def listed_numbers(value: Value) -> Floats:
+    """A list, such as of knots, as numbers."""
+    if any(isinstance(item, str) for item in items(value)):
+        raise FormulaError("a list holds text where numbers are needed. Remove the quotes.")
+    return np.array(items(value), dtype=float)
 
 
 def scalar(value: Any) -> Any:
@@ -160,8 +215,15 @@ def scalar(value: Any) -> Any:
         return value
     entries = items(value)
     if len(entries) != 1:
-        raise FormulaError("a setting must be one value, not a column or a list.")
+        raise FormulaError("a setting must be one value, not a list.")
     return entries[0]
+
+
+def flag(value: Any) -> bool:
+    """A setting such as ``raw = TRUE``."""
+    if (setting := scalar(value)) not in (0, 1):
+        raise FormulaError(f"a setting must be TRUE or FALSE, not {setting!r}.")
+    return bool(setting)
 
 
 def whole_number(value: Any, name: str, least: int, most: int) -> int:

@@ -14,9 +14,10 @@ from qformula.arrays import Ints, Mask
 from qformula.errors import DataError, QFormulaError, listing, people
 from qformula.formula.design import Design
 from qformula.formula.evaluate import Evaluator
+from qformula.formula.spelling import check_encodings
 from qformula.formula.syntax import Node, deparse, parse
 from qformula.formula.table import Table
-from qformula.formula.values import Column, as_factor, constant, label
+from qformula.formula.values import Column, as_factor, constant, cross_classify, label
 
 Option = tuple[Any, ...]  # one value for each treatment column
 
@@ -72,18 +73,12 @@ class Options:
 
 def find_options(treatments: tuple[str, ...], declared: Any, table: Table) -> tuple[Options, Ints]:
     """The options, and the index of each person's own; -1 where their treatment is missing."""
-    factors = [as_factor(table[name]) for name in treatments]
-    known = np.flatnonzero(np.all([factor.codes >= 0 for factor in factors], axis=0))
-    if not len(known):
+    examples, received = cross_classify([as_factor(table[name]) for name in treatments], table.n)
+    if not len(examples):
         raise DataError(f"The treatment {listing(treatments)} is missing for everyone eligible.")
-    codes = np.zeros(len(known), dtype=int)
-    for factor in factors:
-        combined = codes * len(factor.levels) + factor.codes[known]
-        _, first, codes = np.unique(combined, return_index=True, return_inverse=True)
-    cells = [[_tidy(cell) for cell in table.cells(name, known[first])] for name in treatments]
+    _require_few(len(examples), treatments)
+    cells = [[_tidy(cell) for cell in table.cells(name, examples)] for name in treatments]
     seen = {option_key(option): option for option in zip(*cells, strict=True)}
-    received = np.full(table.n, -1)
-    received[known] = codes
     if declared is None:
         return Options(treatments, tuple(seen.values()), ()), received
 
@@ -98,15 +93,24 @@ def find_options(treatments: tuple[str, ...], declared: Any, table: Table) -> tu
                 values.append(seen.get(option_key(option), option))
         if condition is not None:
             conditions.append((parse(condition), tuple(index[option_key(o)] for o in options)))
+    _require_few(len(values), treatments)
     found = Options(treatments, tuple(values), tuple(conditions))
     if undeclared := [o if len(o) > 1 else o[0] for key, o in seen.items() if key not in index]:
+        check_encodings((text for key in (*index, *seen) for text in key), "Two options")
         raise DataError(
             f"The treatment {listing(treatments)} holds {listing(undeclared)}, which is not among"
             f" the options ({listing(found.labels)}). If it marks people who were not randomised,"
             " leave them out with eligible=; otherwise add it to options."
         )
-    received[known] = np.array([index[key] for key in seen])[codes]
-    return found, received
+    return found, np.array([*(index[key] for key in seen), -1])[received]
+
+
+def _require_few(count: int, treatments: tuple[str, ...]) -> None:
+    if count > limits.OPTIONS:
+        raise DataError(
+            f"The treatment {listing(treatments)} has {count:,} options; the limit is"
+            f" {limits.OPTIONS}. Group them into fewer."
+        )
 
 
 def _tidy(cell: Any) -> Any:
@@ -152,9 +156,4 @@ def check_options(options: Options, declared: bool, design: Design, table: Table
         raise DataError(
             f"Everyone eligible has {options.describe(0)}, so there is no decision to learn. People"
             " who had no choice should be left out of every branch's eligible=."
-        )
-    if len(options.values) > limits.OPTIONS:
-        raise DataError(
-            f"The treatment {listing(options.treatments)} has {len(options.values):,} options; the"
-            f" limit is {limits.OPTIONS}. Group them into fewer."
         )

@@ -70,7 +70,7 @@ def embedded(trial: Trial) -> list[Embedded] | None:
             if (given >= 0).any()
         ]
         for picks in product(*(given for _, given in faced)):
-            options = {(s, b): np.full(trial.table.n, -1) for b in range(len(branches))}
+            options = {(s, b): np.full(trial.table.n, -1, np.int8) for b in range(len(branches))}
             choices = dict(so_far.choices)
             for (group, _), option in zip(faced, picks, strict=True):
                 options[group.key][group.members] = option

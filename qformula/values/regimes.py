@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qformula.arrays import Ints, Mask, distinct_rows
+from qformula.arrays import Ints, Mask
 from qformula.engine.problem import Key
 from qformula.errors import DataError, QFormulaError, listing, located, people, suggestion
 from qformula.formula.evaluate import Evaluator
+from qformula.formula.spelling import check_encodings
 from qformula.formula.syntax import Node, names, parse
 from qformula.formula.table import Table, to_column
-from qformula.formula.values import Matrix, Vector, as_factor, constant
+from qformula.formula.values import Matrix, Vector, as_factor, constant, cross_classify
 from qformula.results.rule import Rule, recommend
 from qformula.trial.branch import Branch
 from qformula.trial.eligibility import NOT_ELIGIBLE
@@ -91,7 +92,7 @@ def resolve(trial: Trial, name: str, given: Mapping[str, Any]) -> Regime:
 
 
 def _options(trial: Trial, s: int, branch: Branch, given: Mapping[str, Any], on_path: Mask) -> Ints:
-    options, found = branch.model.options, np.full(trial.table.n, -1)
+    options, found = branch.model.options, np.full(trial.table.n, -1, np.int8)
     if not on_path.any():  # no one who follows the regime faces this decision
         return found
     if absent := [name for name in options.treatments if name not in given]:
@@ -100,22 +101,21 @@ def _options(trial: Trial, s: int, branch: Branch, given: Mapping[str, Any], on_
     factors = [
         as_factor(_column(trial, s, branch, rows, name, given[name])) for name in options.treatments
     ]
-    codes = np.column_stack([np.broadcast_to(factor.codes, len(rows)) for factor in factors])
-    index = options.positions
-    first, kind = distinct_rows(codes.astype(float))
-    for g, row in enumerate(codes[first]):
-        if (row < 0).any():
-            continue
-        wanted = tuple(factor.levels[code] for factor, code in zip(factors, row, strict=True))
+    examples, kind = cross_classify(factors, len(rows))
+    cells = [np.broadcast_to(factor.labels(), len(rows))[examples] for factor in factors]
+    followed = np.isin(np.arange(len(examples)), kind[on_path[rows]])
+    index, chosen = options.positions, []
+    for wanted, matters in zip(zip(*cells, strict=True), followed, strict=True):
         # A condition may stand for a 0/1 treatment, and 0 or 1 for a logical one.
         spellings = (wanted, *(tuple(swap.get(x, x) for x in wanted) for swap in _TRUTHS))
-        option = next((index[key] for key in spellings if key in index), -1)
-        if option < 0 and on_path[rows[kind == g]].any():
+        chosen.append(next((index[key] for key in spellings if key in index), -1))
+        if chosen[-1] < 0 and matters:
+            check_encodings((*wanted, *(text for key in index for text in key)), "Two options")
             raise DataError(
                 f"It gives {', '.join(wanted)}, which has no chance here: the options are"
                 f" {listing(options.labels)}. Give one of those."
             )
-        found[rows[kind == g]] = option
+    found[rows] = np.array([*chosen, -1])[kind]
     if (undecided := on_path & branch.predicted & (found < 0)).any():
         raise DataError(
             f"It gives nothing to {people(undecided.sum())}, probably for want of a value that it"
@@ -176,5 +176,6 @@ def _expression(text: str, table: Table, options: Sequence[str]) -> Node:
         and not any(symbol in text for symbol in "(<>=!&|*'\"")
         and not text.lstrip("-").isdigit()
     ):
+        check_encodings((text, *options), "Two options")
         raise DataError(f"It gives {text!r}, which is no option. {suggestion(text, options)}")
     return parse(text)
