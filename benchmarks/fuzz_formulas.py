@@ -43,7 +43,7 @@ def frame(n=120):
 
 DATA = frame()
 NEW = DATA.iloc[[5, 7, 60]].assign(x=[-40, 0.1, np.nan])
-USUAL = ["x", "z", "k", "g", "o", "R", "gaps", "`a b`", "A", MARK]
+USUAL = ["x", "z", "k", "g", "o", "R", "gaps", "`a b`", "A", MARK, "x", "z", "k", "t", "c"]
 COLUMNS = [f"`{name}`" for name in DATA] + [".", "typo", "T", "pi", "Sum", "Q('a b')"]
 CONSTANTS = [
     "0", "1", "2", "3", "4", "-1", "0.5", "20", "1000", "1e9", "1e308", "1e-320", "1e999", "Inf",
@@ -79,7 +79,7 @@ class Writer(random.Random):
     def expression(self, depth=2):
         chance = self.random()
         if depth == 0 or chance < 0.4:
-            return self.choice(self.choices([USUAL, COLUMNS, CONSTANTS], [6, 3, 1])[0])
+            return self.choice(self.choices([USUAL, COLUMNS, CONSTANTS], [14, 5, 1])[0])
         if chance < 0.55:
             operator = self.choice(ARITHMETIC)
             return f"({self.expression(depth - 1)} {operator} {self.setting(depth - 1)})"
@@ -88,7 +88,8 @@ class Writer(random.Random):
         return self.call(depth - 1)
 
     def setting(self, depth):
-        return self.choice(CONSTANTS) if self.random() < 0.75 else self.expression(depth)
+        choices = self.choices([["1", "2", "3", "4", "TRUE"], CONSTANTS, []], [5, 4, 1])[0]
+        return self.choice(choices) if choices else self.expression(depth)
 
     def call(self, depth):
         text = self.choice(CALLS)

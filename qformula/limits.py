@@ -5,6 +5,7 @@ FORMULA_DEPTH = 100  # of its tree: brackets, calls, and each operator in a chai
 TERM_PRODUCTS = 50_000
 DESIGN_COLUMNS = 1_000
 LIST_VALUES = 10_000  # in c() or a:b
+MAGNITUDE = 1e50  # of a term or a reward, whose fourth powers must be summed; and 1 / the least
 DEGREE = 20  # of a polynomial or a spline
 POLYNOMIAL_LEVELS = 95  # as in R
 OPTIONS = 64  # below 128: a regime holds each person's option in a byte

@@ -13,7 +13,13 @@ import numpy as np
 from qformula import limits
 from qformula.arrays import Floats, Mask
 from qformula.errors import DataError, FormulaError, listing
-from qformula.formula.evaluate import Evaluator, basis_columns, require_finite
+from qformula.formula.evaluate import (
+    Evaluator,
+    basis_columns,
+    magnitude,
+    out_of_scale,
+    require_finite,
+)
 from qformula.formula.factors import contrast_matrix
 from qformula.formula.spelling import check_encodings
 from qformula.formula.syntax import Node, deparse, names
@@ -113,13 +119,16 @@ class Design:
         coded: dict[int, _Coded],
     ) -> None:
         """`coded` holds the variables that are already evaluated, and gains the others."""
-        for column, parts in zip(matrix.T, products, strict=True):
-            column[:] = 1
-            for part in parts:
-                if part.variable not in coded:
-                    variable = self.variables[part.variable]
-                    coded[part.variable] = _encode(variable, self.evaluator(variable.node, table))
-                column *= coded[part.variable](part)
+        for v in {part.variable for parts in products for part in parts}.difference(coded):
+            coded[v] = _encode(self.variables[v], self.evaluator(self.variables[v].node, table))
+        with np.errstate(all="ignore"):
+            for column, parts in zip(matrix.T, products, strict=True):
+                column[:] = coded[parts[0].variable](parts[0]) if parts else 1
+                for part in parts[1:]:
+                    column *= coded[part.variable](part)
+        if (size := magnitude(matrix)) > limits.MAGNITUDE:
+            worst = np.argmax([magnitude(column) for column in matrix.T])
+            raise out_of_scale(product_label(products[worst]), size)
 
     def offset(self, table: Table) -> Floats:
         """The sum of the offset() terms, for each row."""
@@ -149,12 +158,11 @@ class Design:
         offset = np.empty((len(settings), table.n))
         coded: dict[int, _Coded] = {}
         self._fill(main, plain, table, coded)
-        treated = [v for v, x in enumerate(self.variables) if settings[0].keys() & x.columns]
+        fixed = [settings[0].keys().isdisjoint(variable.columns) for variable in self.variables]
         for option, changed in enumerate(map(table.assign, settings)):
             self._fill(tailoring[option], rest, changed, coded)
             offset[option] = self.offset(changed)
-            for v in treated:  # the others are the same under every option
-                del coded[v]
+            coded = {v: found for v, found in coded.items() if fixed[v]}
         return Counterfactuals(main, tailoring, offset)
 
 
@@ -221,6 +229,8 @@ def _variable(node: Node, value: Value, complete: Mask, evaluator: Evaluator) ->
     if isinstance(value, Matrix):
         return Variable(node, label, columns, value.suffixes)
     if not isinstance(value, Factor | Logical):
+        if 0 < (size := magnitude(numbers(value))) < 1 / limits.MAGNITUDE:
+            raise out_of_scale(label, size)  # its squares would be zero, and it would look aliased
         return Variable(node, label, columns)
     factor = as_factor(value)
     # A logical always has both levels, as in R: if one is absent its column is aliased.

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from qformula import limits
 from qformula.arrays import Floats, Mask
 from qformula.errors import DataError, FormulaError, QFormulaError, suggestion
 from qformula.formula.factors import CONTRAST_NAMES, FACTOR_FUNCTIONS, Memory
@@ -43,6 +44,12 @@ Functions = Mapping[str, Callable[..., Any]]
 _WITH_MEMORY = {**FACTOR_FUNCTIONS, **LEARNED_FUNCTIONS}
 _DECLARES_FACTOR = ("factor", "as.factor", "ordered", "C")
 _PACKAGE = re.compile(r"^(?:(?:base|stats|splines|survival)::|np\.|numpy\.)")
+# Python's complaints about a call count arguments that the user does not see.
+_REWORDED = {
+    r"^\S+\(\) missing .*: ": "it needs ",
+    r"^\S+\(\) takes .*": "there are too many",
+    r"^\S+\(\) got ": "it got ",
+}
 # Names with a meaning of their own, unless the data have such a column.
 _BUILT_IN: dict[str, object] = {
     "T": True, "F": False, "pi": math.pi, "np.pi": math.pi, "np.e": math.e, **CONTRAST_NAMES,
@@ -189,7 +196,9 @@ def _blaming(node: Node) -> Iterator[None]:
     except QFormulaError as error:
         raise type(error)(f"In {deparse(node)}, {error}") from None
     except (TypeError, ValueError, IndexError) as error:
-        detail = re.sub(r"^\S+\(\) ", "it ", str(error)).rstrip(".")
+        detail = str(error).rstrip(". ")
+        for python, ours in _REWORDED.items():
+            detail = re.sub(python, ours, detail)
         raise FormulaError(f"The arguments of {deparse(node)} do not fit: {detail}.") from error
 
 
@@ -220,9 +229,24 @@ def _to_python(value: Value, n: int, *, is_setting: bool) -> Any:
     return np.broadcast_to(value.labels() if isinstance(value, Factor) else numbers(value), n)
 
 
+def magnitude(values: Floats) -> float:
+    """The largest absolute value that is not missing."""
+    high = np.fmax.reduce(values, axis=None, initial=0)
+    return float(max(high, -np.fmin.reduce(values, axis=None, initial=0)))
+
+
 def require_finite(values: Floats, node: Node) -> None:
-    if np.isinf(values).any():
+    if (size := magnitude(values)) == np.inf:
         raise DataError(
             f"{deparse(node)} is infinite in {np.isinf(values).sum():,} rows. Correct those values,"
             " mark them as missing, or shift the column, as in log(x + 1)."
         )
+    if size > limits.MAGNITUDE:
+        raise out_of_scale(deparse(node), size)
+
+
+def out_of_scale(label: str, size: float) -> DataError:
+    return DataError(
+        f"The largest value of {label} is {size:.3g} in size, and must be from"
+        f" {1 / limits.MAGNITUDE:g} to {limits.MAGNITUDE:g}. Change its units, or correct the data."
+    )

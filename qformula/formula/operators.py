@@ -144,6 +144,8 @@ def _ifelse(test: Value, yes: Value, no: Value) -> Value:
 def _extreme(
     keep_missing: np.ufunc, skip_missing: np.ufunc, *args: Value, na_rm: Any = False
 ) -> Value:
+    if not args:
+        raise FormulaError("it needs the values to compare.")
     return reduce(skip_missing if flag(na_rm) else keep_missing, map(numbers, args))
 
 
