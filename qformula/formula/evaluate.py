@@ -43,6 +43,7 @@ Functions = Mapping[str, Callable[..., Any]]
 
 _WITH_MEMORY = {**FACTOR_FUNCTIONS, **LEARNED_FUNCTIONS}
 _DECLARES_FACTOR = ("factor", "as.factor", "ordered", "C")
+_HELD = 16  # a longer sum or list is gathered as it goes, so that its parts are not all in memory
 _PACKAGE = re.compile(r"^(?:(?:base|stats|splines|survival)::|np\.|numpy\.)")
 # Python's complaints about a call count arguments that the user does not see.
 _REWORDED = {
@@ -120,7 +121,12 @@ class Evaluator:
             return self._column(node.name, table, declared)
         name = self._resolve(node.function)
         declared = name in _DECLARES_FACTOR or (name in ("==", "!=", "%in%") and _quotes(node))
-        args = [self._value(arg, table, declared=declared) for arg in node.args]
+        args: list[Value] = []
+        for arg in node.args:
+            if len(args) == _HELD and name in ("+", "c") and name not in self.functions:
+                with _blaming(node):
+                    args = [ROW_WISE[name](*args)]
+            args.append(self._value(arg, table, declared=declared))
         keywords = {
             keyword.replace(".", "_"): self._value(value, table)
             for keyword, value in node.keywords

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -170,7 +171,7 @@ def _as_character(x: Value) -> Factor:
 def _combine(*args: Value) -> Vector:
     parts = [items(arg) for arg in args]
     _require_short(sum(map(len, parts)))
-    return Vector(tuple(item for part in parts for item in part))
+    return Vector(tuple(chain(*parts)))
 
 
 def _range(start: Value, stop: Value) -> Vector:
