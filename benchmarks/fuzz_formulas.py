@@ -35,7 +35,7 @@ def frame(n=120):
         "gaps": data["z"].where(rng.random(n) < 0.7), "none": np.nan, "one": 1.0, "same": "a",
         "rare": np.arange(n) == 7, "big": data["x"] * 1e160, "tiny": data["z"] * 1e-170,
         "far": 1e12 + rng.normal(size=n), "inf": np.where(np.arange(n) == 3, np.inf, 1.0),
-        "day": pd.Timestamp("2020-01-01"), "mixed": [[1, "a", True, 2.5, [0]][i % 5] for i in range(n)],
+        "day": pd.Timestamp("2020-01-01"), "mixed": [1, "a", True, 2.5, [0]] * (n // 5),
         "a b": rng.random(n), "flag": pd.array(rng.choice([True, False, None], n), "boolean"),
         "c": rng.random(n), "Intercept": rng.random(n),
     })  # fmt: skip

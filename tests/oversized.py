@@ -18,10 +18,11 @@ ROOM = 2**30  # bytes beyond the data: 134 columns, where any of these designs h
 N = 1_000_000
 rng = np.random.default_rng(1)
 XS, TS = [f"x{j}" for j in range(30)], [f"t{j}" for j in range(12)]
+LEVELS = {"id": 50_000, "g": 600, "B": 9, "C": 9}
 DATA = pd.DataFrame({
     **{name: rng.random(N, np.float32) for name in ("Y", "x", "z")},
     **{name: rng.integers(2, size=N, dtype=np.int8) for name in ("A", *XS, *TS)},
-    **{name: rng.integers(k, size=N) for name, k in {"id": 50_000, "g": 600, "B": 9, "C": 9}.items()},
+    **{name: rng.integers(k, size=N) for name, k in LEVELS.items()},
 })  # fmt: skip
 DATA["name"] = pd.Series([f"p{i}" for i in range(50_000)]).take(DATA["id"]).to_numpy()
 SOME = DATA[:100_000]  # for what is refused only after a fit

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import qformula as qf
+from qformula.formula.syntax import deparse, parse
 
 DATA = pd.read_csv(Path(__file__).parent / "reference" / "formula_cases.csv").astype(
     dict.fromkeys(("arm", "sex"), object)
@@ -66,6 +67,13 @@ def test_patsy_agrees(terms):
         ("2^-x", [0.5, 0.25, nan, nan]),
         ("x %in% c(2, NA)", [0, 1, 1, 1]),
         ("x %in% 1:2", [1, 1, 0, 0]),
+        ("x %in% c('2', 'b')", [0, 1, 0, 0]),
+        ("g %in% c('b', NA)", [0, 1, 1, 1]),
+        ("code %in% c(9, 11)", [0, 1, 0, 0]),
+        ("(x > 1) %in% TRUE", [0, 1, 0, 0]),
+        ("x %in% c()", [0, 0, 0, 0]),
+        ("x %in% 1:(2 - 1e-12)", [1, 1, 0, 0]),
+        ("g == '\\u0062'", [0, 1, nan, nan]),
         ("-x %% 3", [2, 1, nan, nan]),
         ("ifelse(x > 1, log(x - 1), y)", [nan, 0, nan, nan]),
         ("ifelse(x > 1, NA, 3)", [3, nan, nan, nan]),
@@ -93,6 +101,95 @@ def test_expressions_follow_r(expression, expected):
 
 def test_a_written_intercept_may_be_crossed():
     assert list(qf.Basis("~ (1 + x) * A", DATA).matrix(DATA)) == ["Intercept", "x", "A", "x:A"]
+
+
+@pytest.mark.parametrize(
+    ("right", "expected"),
+    [
+        ("x + z + -z", "Intercept x z"),
+        ("--x", "Intercept"),
+        ("x + -1", "x"),
+        ("0 + x - 0", "Intercept x"),
+        ("(x + z) / age", "Intercept x z x:z:age"),
+        ("(x + z) %in% (age + A)", "Intercept x:age:A z:age:A"),
+        ("(x + z:age + A)^2", "Intercept x A x:A z:age x:z:age z:age:A"),
+    ],
+)
+def test_terms_are_those_of_r(right, expected):
+    """From R's terms()."""
+    assert list(qf.Basis(f"~ {right}", DATA).matrix(DATA)) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("formula", "message"),
+    [
+        ("y ~ -x * A", "-x leaves no terms to cross"),
+        ("y ~ x - offset(z)", "cannot be subtracted"),
+        ("y ~ I(x - max(z, 0))", r"summarises one column.*pmax"),
+        ("y ~ I(x - mean(x, 0.1))", "summarises one column"),
+        ("y ~ poly(x, 2, raw = 'no')", "TRUE or FALSE"),
+        ("y ~ ns(x, df = 2, df = 3)", "df is given twice"),
+        ("y ~ ns(x, knots = z)", "a column stands where"),
+        ("y ~ ns(x, 2, Boundary.knots = c(1e3, 1e4))", "no value lies between"),
+        ("y ~ bs(x, degree = 0)", "has 0 columns"),
+        ("y ~ I(x / sd(1))", "at least two values"),
+        ("y ~ cut(x + NA, 3)", "must vary"),
+        ("y ~ I(x, z)", "there are too many"),
+        (r"y ~ I(arm == 'dr\x75g')", "is no escape"),
+        ("y ~ I(x * 1e160)", r"largest value of I\(x \* 1e\+160\)"),
+        ("y ~ I(x * 1e-170)", "largest value of I"),
+        ("y ~ I(x * 1e40):I(z * 1e40)", r"largest value of I.*:I"),
+        ("y ~ poly(x * 1e160, 3)", "too large"),
+        ("I(y * 1e160) ~ x", r"largest value of I\(y"),
+    ],
+)
+def test_what_would_go_wrong_silently_is_refused(formula, message):
+    with pytest.raises(qf.QFormulaError, match=message):
+        qf.Basis(formula, DATA).matrix(DATA)
+
+
+@pytest.mark.parametrize(
+    "text", ["x > 0.30000000000000004", "Q('a`b') + `.5`", "-x.isin([1])", r"g == 'a\"\\\n'"]
+)
+def test_a_printed_expression_means_the_same(text):
+    data = pd.DataFrame({"x": [0.1 + 0.2, 1], "a`b": [1, 2], ".5": [3, 5], "g": ['a"\\\n', "b"]})
+    first, second = (
+        qf.Basis(f"{t} ~ 1", data).response(data) for t in (text, deparse(parse(text)))
+    )
+    assert list(first) == list(second)
+    assert first.nunique() == 2
+
+
+def test_a_tensor_product_is_centred_on_the_complete_rows():
+    basis = qf.Basis("~ 0 + te(cr(xna, 3), cr(z, 3), constraints = 'center')", DATA)
+    matrix = basis.matrix(DATA)
+    assert (matrix.isna().all(axis=1) == DATA["xna"].isna()).all()
+    assert_allclose(matrix.mean(), 0, atol=1e-12)
+
+
+JOINED, APART = "caf\u00e9", "cafe\u0301"
+CAFE = DATA.assign(arm=np.where(DATA["smoker"], JOINED, "tea"), **{JOINED: DATA["x"]})
+BY_ARM = qf.Stage("y ~ x * arm", "arm", propensity="equal")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: qf.Basis("~ arm", CAFE.replace("tea", APART)),
+        lambda: qf.Basis("~ arm", CAFE.replace("tea", JOINED + "\u200b")),
+        lambda: qf.Basis("~ arm", CAFE).matrix(CAFE.replace(JOINED, APART)),
+        lambda: qf.Basis(f"~ I(arm == '{APART}')", CAFE),
+        lambda: qf.Basis(f"~ I(arm %in% c('{APART}', 'x'))", CAFE),
+        lambda: qf.Basis(f"~ factor(arm, c('{APART}', 'tea'))", CAFE),
+        lambda: qf.Basis(f"~ `{APART}`", CAFE),
+        lambda: qf.qlearn(qf.Stage("y ~ arm", "arm", options=[APART, "tea"]), CAFE),
+        lambda: qf.regime_value(BY_ARM, CAFE, {"arm": APART}),
+        lambda: qf.regime_value(BY_ARM, CAFE, {"arm": f"ifelse(x > 3, '{APART}', 'tea')"}),
+    ],
+)
+def test_two_encodings_of_a_label_are_told_apart(call):
+    with pytest.raises(qf.DataError, match=r"different Unicode characters.*\\u(0301|200b)"):
+        call()
 
 
 def test_bases_are_labelled_frames():

@@ -65,9 +65,13 @@ def test_long_chains_do_not_overflow_the_stack(text):
 
 @pytest.mark.parametrize(
     ("term", "times"),
-    [("I(" * 95 + "x" + ")" * 95, 1), (f"I({' - '.join('x' * 95)})", -93), (f"I({'x+' * 3000}0)", 3000)],
+    [
+        ("I(" * 95 + "x" + ")" * 95, 1),
+        (f"I({' - '.join('x' * 95)})", -93),
+        (f"I({'x+' * 3000}0)", 3000),
+    ],
     ids=["calls", "differences", "sum"],
-)  # fmt: skip
+)
 def test_the_deepest_formulas_work(term, times):
     fit = qf.qlearn(qf.Stage(f"Y ~ A * {term}", "A"), DATA)
     plain = qf.qlearn(qf.Stage("Y ~ A * x", "A"), DATA.assign(x=DATA["x"] * times))

@@ -93,9 +93,18 @@ class Design:
 
     def involving(self, columns: Iterable[str]) -> Mask:
         """Which design columns depend on any of the data's `columns`."""
-        wanted = set(columns)
-        depends = [bool(wanted.intersection(variable.columns)) for variable in self.variables]
-        return np.array([any(depends[p.variable] for p in parts) for parts in self.products], bool)
+        found = np.zeros(len(self.products), dtype=bool)
+        found[[j for name in columns for j in self._places.get(name, ())]] = True
+        return found
+
+    @cached_property
+    def _places(self) -> dict[str, list[int]]:
+        """For each of the data's columns, the design columns that depend on it."""
+        places: dict[str, list[int]] = {}
+        for j, parts in enumerate(self.products):
+            for name in {name for part in parts for name in self.variables[part.variable].columns}:
+                places.setdefault(name, []).append(j)
+        return places
 
     def uses_as_number(self, column: str) -> bool:
         """Whether a column of the data enters some term other than as a factor."""
@@ -219,7 +228,7 @@ def learn(terms: Terms, table: Table, evaluator: Evaluator, usable: Mask) -> Des
     )
     products = _products(terms.terms, variables)
     for node, value in zip(terms.variables, values, strict=True):
-        if isinstance(value, Matrix):  # some bases learn from the rows as they are computed
+        if isinstance(value, Matrix) and value.learns:
             basis_columns(value, node)
     return Design(evaluator, variables, products, terms.offsets)
 

@@ -50,7 +50,11 @@ def _coding(kind: str, n_levels: int) -> tuple[Floats, list[Any]]:
     from formulaic.transforms import contrasts  # slow to import, and only factors need it
 
     matrix = getattr(contrasts, f"{kind.title()}Contrasts")().get_coding_matrix(range(n_levels))
-    return matrix.to_numpy(dtype=float), list(matrix.columns)
+    coding = matrix.to_numpy(dtype=float)
+    if kind == "poly":  # formulaic's recurrence loses orthogonality past about 50 levels
+        q, r = np.linalg.qr(np.c_[np.ones(n_levels), coding])
+        coding = (q * np.sign(np.diag(r)))[:, 1:]
+    return coding, list(matrix.columns)
 
 
 def contrast_matrix(kind: str, levels: tuple[str, ...]) -> tuple[Floats, list[str]]:

@@ -50,7 +50,7 @@ def sieve(
     if "margins" not in memory:
         _plan(memory, args, df, scalar(basis), scalar(form))
     width = _width(sizes(memory), memory["form"]) - 1
-    return Matrix(partial(_columns, memory, args), numbered(width), any_missing(args))
+    return Matrix(partial(_columns, memory, args), numbered(width), any_missing(args), learns=False)
 
 
 def _width(sizes: Sequence[int], form: str) -> int:

@@ -312,7 +312,9 @@ def walk(node: Node) -> Iterator[Node]:
 
 def names(node: Node) -> tuple[str, ...]:
     """The distinct names in a tree, in reading order."""
-    return tuple(dict.fromkeys(part.name for part in walk(node) if isinstance(part, Name)))
+    if isinstance(node, Name):
+        return (node.name,)
+    return tuple(dict.fromkeys(name for child in _children(node) for name in names(child)))
 
 
 def substitute(node: Node, replacements: Mapping[str, Node]) -> Node:

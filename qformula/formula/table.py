@@ -38,8 +38,9 @@ class Table:
                 " Read a file with qformula.read_data(path)."
             )
         self._data = data
-        self._keys = {str(name): name for name in data.columns}
-        self._repeated = {name for name, k in Counter(map(str, data.columns)).items() if k > 1}
+        keys = data.columns.tolist() if isinstance(data, pd.DataFrame) else data.columns
+        self._keys = {str(key): key for key in keys}
+        self._repeated = {name for name, k in Counter(map(str, keys)).items() if k > 1}
         self._whole: dict[str, Column] = {}
         self._columns = self._whole
         self._assigned: dict[str, Column] = {}
@@ -71,7 +72,7 @@ class Table:
 
     def cells(self, name: str, rows: Ints) -> list[Any]:
         """Cells in the user's own coding."""
-        found = self._series(name).array.take(rows if self._rows is None else self._rows[rows])
+        found = self._series(name).array[rows if self._rows is None else self._rows[rows]]
         return [cell.item() if isinstance(cell, np.generic) else cell for cell in np.asarray(found)]
 
     def series(self, name: str) -> pd.Series:
@@ -95,6 +96,7 @@ class Table:
         kept = self._copy()
         if isinstance(self._data, pd.DataFrame):
             kept._data = self._data.copy(deep=not _COPY_ON_WRITE)
+            kept._data.attrs = {}  # pandas would copy them again for every column that is read
         else:
             kept._data = self._data.clone()
         return kept

@@ -93,7 +93,7 @@ def _standardize(
     return _scale(memory, x, center, rescale, ddof=ddof)
 
 
-def _basis(x: Value, evaluate: Callable[[Floats], Any], width: int) -> Matrix:
+def _basis(x: Value, evaluate: Callable[[Floats], Any], width: int, learns: bool = True) -> Matrix:
     """A basis in one variable, which is evaluated on the observed rows only."""
     values = finite(x)
     missing = np.isnan(values)
@@ -104,7 +104,7 @@ def _basis(x: Value, evaluate: Callable[[Floats], Any], width: int) -> Matrix:
             columns[~missing] = evaluate(values[~missing])
         return columns
 
-    return Matrix(compute, numbered(width), missing)
+    return Matrix(compute, numbered(width), missing, learns)
 
 
 def _poly(memory: Memory, *args: Value, degree: Any = None, raw: Any = False) -> Matrix:
@@ -188,7 +188,7 @@ def _bs(
         Boundary_knots = Vector((low, high))
     knots = _knots(memory, x, _inner_count(df, degree + intercept), knots, Boundary_knots)
     splines = _b_splines(knots, degree, intercept)
-    return _basis(x, splines, splines.c.shape[1])
+    return _basis(x, splines, splines.c.shape[1], learns=False)
 
 
 def _b_splines(knots: Floats, degree: int, intercept: bool) -> Any:
@@ -218,7 +218,7 @@ def _ns(
         inside = np.clip(values, knots[0], knots[-1])
         return np.asarray((cubic(inside) + (values - inside)[:, None] * cubic(inside, 1)) @ natural)
 
-    return _basis(x, evaluate, natural.shape[1])
+    return _basis(x, evaluate, natural.shape[1], learns=False)
 
 
 def _cubic_regression(

@@ -12,7 +12,6 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
 from qformula import limits
@@ -71,6 +70,7 @@ class Matrix:
     compute: Callable[[], Floats]  # (rows, k), NaN where `missing`
     suffixes: tuple[str, ...]  # k of them
     missing: Mask
+    learns: bool = True  # its first computation fills its memory, so must be on the fitted rows
 
 
 def numbered(width: int) -> tuple[str, ...]:
@@ -161,23 +161,25 @@ def as_factor(value: Value) -> Factor:
     x = numbers(value)
     if isinstance(value, Logical):
         return Factor(np.where(np.isnan(x), -1, x).astype(int), ("False", "True"))
-    codes, distinct = pd.factorize(x, sort=True)
-    labels = tuple(map(label, distinct.tolist()))
+    missing = np.isnan(x)
+    distinct = np.unique(x[~missing])
+    codes, labels = (
+        np.where(missing, -1, distinct.searchsorted(x)),
+        tuple(map(label, distinct.tolist())),
+    )
     return Factor(codes, labels).with_levels(tuple(dict.fromkeys(labels)))
 
 
 def cross_classify(factors: Sequence[Factor], n: int) -> tuple[Ints, Ints]:
     """A row for each combination of levels that occurs, in order; and each of the n rows'
     combination, or -1 if any of its labels is missing."""
-    codes, count = np.zeros(n, dtype=int), 1
-    for factor in factors:
-        known = np.flatnonzero((codes >= 0) & (factor.codes >= 0))
-        pairs = (codes * len(factor.levels) + factor.codes)[known]
-        codes = np.full(n, -1)
-        codes[known], distinct = pd.factorize(pairs, sort=True)
-        count = len(distinct)
+    codes, known, count = np.zeros(n, dtype=int), ~any_missing(factors), 1
+    for factor in factors:  # renumbering as it goes keeps many factors' codes from overflowing
+        codes = np.where(known, codes * len(factor.levels) + factor.codes, -1)
+        distinct = np.unique(codes[codes >= 0])
+        codes, count = np.where(known, distinct.searchsorted(codes), -1), len(distinct)
     examples = np.zeros(count + 1, dtype=int)
-    examples[codes[::-1]] = np.arange(n)[::-1]
+    examples[codes] = np.arange(n)
     return examples[:count], codes
 
 
