@@ -136,7 +136,7 @@ class Design:
                 for part in parts[1:]:
                     column *= coded[part.variable](part)
         if (size := magnitude(matrix)) > limits.MAGNITUDE:
-            worst = np.argmax([magnitude(column) for column in matrix.T])
+            worst = [magnitude(column) for column in matrix.T].index(size)
             raise out_of_scale(product_label(products[worst]), size)
 
     def offset(self, table: Table) -> Floats:
