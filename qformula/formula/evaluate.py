@@ -211,7 +211,7 @@ def _blaming(node: Node) -> Iterator[None]:
 def basis_columns(basis: Matrix, node: Node) -> Floats:
     """The (rows or 1, k) numbers of the basis that `node` evaluated to."""
     with _blaming(node):
-        values = basis.compute()
+        values = basis.values
         if not (np.isfinite(values).all(axis=1) | basis.missing).all():
             raise DataError("some values are too large or too close together. Rescale the column.")
     return values

@@ -125,7 +125,7 @@ def _poly(memory: Memory, *args: Value, degree: Any = None, raw: Any = False) ->
     missing = any_missing(margins)
 
     def compute() -> Floats:
-        blocks = [margin.compute() for margin in margins]
+        blocks = [margin.values for margin in margins]
         columns = np.empty((len(missing), len(powers)), order="F")
         for j, power in enumerate(powers):
             columns[:, j] = prod(x[:, k - 1] for x, k in zip(blocks, power, strict=True) if k)
@@ -268,7 +268,7 @@ def _tensor(memory: Memory, *args: Value, constraints: Any = None) -> Matrix:
     centred, missing = _is_centred(constraints), any_missing(margins)
 
     def compute() -> Floats:
-        arrays = [np.broadcast_to(m.compute(), (len(missing), len(m.suffixes))) for m in margins]
+        arrays = [np.broadcast_to(m.values, (len(missing), len(m.suffixes))) for m in margins]
         if centred and "means" not in memory:
             memory["means"] = patsy.te(*arrays)[~missing].mean(axis=0, keepdims=True).tolist()
         means = np.array(memory["means"]) if centred else None

@@ -72,6 +72,10 @@ class Matrix:
     missing: Mask
     learns: bool = True  # its first computation fills its memory, so must be on the fitted rows
 
+    @property
+    def values(self) -> Floats:
+        return self.compute()
+
 
 def numbered(width: int) -> tuple[str, ...]:
     """A basis's suffixes, from 1 as in R."""
