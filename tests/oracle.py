@@ -117,7 +117,7 @@ def branch(d, data):
     return Branch(x, by_option, arms * 1.0, eligible, fitted, available)
 
 
-def impute(carried, group, earlier, w):
+def impute(carried, group, earlier, w, most_leverage):
     """Predict from the last decision that each person faced; or, if that is noisier than one
     person's value, from their arm there."""
     known, later = group & ~np.isnan(carried), np.zeros(len(w), bool)
@@ -125,13 +125,13 @@ def impute(carried, group, earlier, w):
         donors = known & anchor.fitted & ~later
         for i in np.flatnonzero(group & ~known & anchor.fitted & ~later):
             shares = anchor.x[i] @ influence(anchor.x[donors], w[donors])
-            if not identified(anchor.x[i], anchor.x[donors]) or shares @ shares > 1 + 1e-6:
+            if not identified(anchor.x[i], anchor.x[donors]) or shares @ shares > most_leverage:
                 shares = anchor.arms[i] @ influence(anchor.arms[donors], w[donors])
             carried[i] = shares @ carried[donors]
         later |= anchor.eligible
 
 
-def backward(stages, data, estimator, carry):
+def backward(stages, data, estimator, carry, most_leverage=1 + 1e-6):
     """Each stage's fitted branches. `stages` holds lists of decisions that share a reward, and
     `data` has the columns `w` and `unit`."""
     found = [[branch(d, data) for d in stage] for stage in stages]
@@ -150,10 +150,11 @@ def backward(stages, data, estimator, carry):
             if carry == "observed":
                 carried[fit] += residuals
         for group in (others, *(b.eligible for b in found[k])):
-            impute(carried, group, found[:k], w)
+            impute(carried, group, found[:k], w, most_leverage)
     return found
 
 
 def q_learning(decisions, data, estimator, carry):
-    """Each stage's coefficients, for stages without branches."""
-    return [b.beta for (b,) in backward([[d] for d in decisions], data, estimator, carry)]
+    """Each stage's coefficients, for stages without branches. No prediction counts as too noisy:
+    the package decides that once, on the whole trial, and not again in each resample."""
+    return [b.beta for (b,) in backward([[d] for d in decisions], data, estimator, carry, np.inf)]

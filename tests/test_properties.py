@@ -123,8 +123,9 @@ def decision(data, s, size, rewarded, branch):
 
 
 class Written:
-    """One of the many ways to write a trial down. `wording` seeds the codings, the names of levels
-    and the order of terms; `layout` seeds the units, and the order of rows and columns."""
+    """One of the many ways to write a trial down. `wording` seeds the codings, the names of levels,
+    the covariates' units and the order of terms; `layout` seeds the units of rewards and weights,
+    the clusters' numbers, and the order of rows and columns."""
 
     def __init__(self, trial, wording, layout):
         self.rng, rng = np.random.default_rng(wording), np.random.default_rng(layout)
@@ -138,7 +139,7 @@ class Written:
             ):
                 data[name] = data[name].map(dict(enumerate(coding)))
             for name in (f"x{s}", f"z{s}"):
-                data[name] *= 10 ** rng.uniform(-3, 3)
+                data[name] *= 10 ** self.rng.uniform(-3, 3)
             data[f"Y{s}"] *= self.unit
             self.codes.append(codes)
             self.stages.append(self.shuffled([self.stage(s, rewarded, b) for b in branches]))
@@ -222,16 +223,15 @@ def test_how_a_trial_is_written_changes_no_estimate_and_no_last_interval(seed):
     )
 
 
-@pytest.mark.parametrize("seed", [1, 2, 5, 6, 9, 10])
-def test_order_and_units_barely_move_earlier_intervals(seed):
-    """The worst bias is found by a search, in which rounding can break a tie either way."""
+@pytest.mark.parametrize("seed", SEEDS[1::3])
+def test_the_layout_changes_no_interval(seed):
     trial = draw(seed)
-    assert max(interval_shifts(Written(trial, seed, seed), Written(trial, seed, seed + 1))) < 0.01
+    assert max(interval_shifts(Written(trial, seed, seed), Written(trial, seed, seed + 1))) < 1e-5
 
 
 @pytest.mark.xfail(strict=True, reason="the search for the worst bias depends on the coding")
-def test_coding_barely_moves_earlier_intervals():
-    assert max(interval_shifts(Written(draw(2), 2, 2), Written(draw(2), 3, 2))) < 0.01
+def test_the_wording_changes_no_earlier_interval():
+    assert max(interval_shifts(Written(draw(2), 2, 2), Written(draw(2), 3, 2))) < 1e-5
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])
