@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from qformula import limits
 from qformula.arrays import Floats, Mask
 from qformula.errors import DataError, FormulaError, QFormulaError, suggestion
 from qformula.formula.factors import CONTRAST_NAMES, FACTOR_FUNCTIONS, Memory
@@ -28,6 +30,7 @@ from qformula.formula.transforms import LEARNED_FUNCTIONS
 from qformula.formula.values import (
     Column,
     Factor,
+    Matrix,
     Value,
     Vector,
     constant,
@@ -40,7 +43,14 @@ Functions = Mapping[str, Callable[..., Any]]
 
 _WITH_MEMORY = {**FACTOR_FUNCTIONS, **LEARNED_FUNCTIONS}
 DECLARES_FACTOR = ("factor", "as.factor", "ordered", "C")
+_HELD = 16  # a longer sum or list is gathered as it goes, so that its parts are not all in memory
 _PACKAGE = re.compile(r"^(?:(?:base|stats|splines|survival)::|np\.|numpy\.)")
+# Python's complaints about a call count arguments that the user does not see.
+_REWORDED = {
+    r"^\S+\(\) missing .*: ": "it needs ",
+    r"^\S+\(\) takes .*": "there are too many",
+    r"^\S+\(\) got ": "it got ",
+}
 # Names with a meaning of their own, unless the data have such a column.
 _BUILT_IN: dict[str, object] = {
     "T": True, "F": False, "pi": math.pi, "np.pi": math.pi, "np.e": math.e, **CONTRAST_NAMES,
@@ -62,8 +72,7 @@ class Evaluator:
     calls: dict[str, Memory] = field(default_factory=dict)
 
     def __call__(self, node: Node, table: Table) -> Value:
-        with np.errstate(all="ignore"):  # undefined and infinite results are refused by name
-            value = self._value(node, table)
+        value = self._value(node, table)
         if isinstance(node, Call) and not isinstance(value, Vector):
             self._require_defined(node, is_missing(value), table)
         return value
@@ -86,10 +95,8 @@ class Evaluator:
     def numbers(self, node: Node, table: Table) -> Floats:
         """A finite number or NaN for each row."""
         value = self(node, table)
-        try:
+        with _blaming(node):
             values = numbers(value)
-        except QFormulaError as error:
-            raise type(error)(f"In {deparse(node)}, {error}") from None
         require_finite(values, node)
         return np.broadcast_to(values, table.n)
 
@@ -114,23 +121,23 @@ class Evaluator:
             return self._column(node.name, table, declared)
         name = self._resolve(node.function)
         declared = name in DECLARES_FACTOR or (name in ("==", "!=", "%in%") and _quotes(node))
-        args = [self._value(arg, table, declared=declared) for arg in node.args]
+        args: list[Value] = []
+        for arg in node.args:
+            if len(args) == _HELD and name in ("+", "c") and name not in self.functions:
+                with _blaming(node):
+                    args = [ROW_WISE[name](*args)]
+            args.append(self._value(arg, table, declared=declared))
         keywords = {
             keyword.replace(".", "_"): self._value(value, table)
             for keyword, value in node.keywords
             if value != Constant(None) or name in ROW_WISE
         }
-        try:
+        with _blaming(node):
             if name in self.functions:
                 return self._own_function(node, table.n, args, keywords)
             if name in ROW_WISE:
                 return ROW_WISE[name](*args, **keywords)
             return _WITH_MEMORY[name](self.calls.setdefault(deparse(node), {}), *args, **keywords)
-        except QFormulaError as error:
-            raise type(error)(f"In {deparse(node)}, {error}") from None
-        except (TypeError, ValueError, IndexError) as error:
-            detail = re.sub(r"^\S+\(\) ", "it ", str(error))
-            raise FormulaError(f"The arguments of {deparse(node)} do not fit: {detail}.") from error
 
     def _column(self, name: str, table: Table, declared: bool) -> Column:
         if name not in self.columns:
@@ -186,6 +193,30 @@ class Evaluator:
         return to_column(result, deparse(node))
 
 
+@contextmanager
+def _blaming(node: Node) -> Iterator[None]:
+    """Name the call in any refusal. Undefined and infinite results are refused afterwards."""
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    except QFormulaError as error:
+        raise type(error)(f"In {deparse(node)}, {error}") from None
+    except (TypeError, ValueError, IndexError) as error:
+        detail = str(error).rstrip(". ")
+        for python, ours in _REWORDED.items():
+            detail = re.sub(python, ours, detail)
+        raise FormulaError(f"The arguments of {deparse(node)} do not fit: {detail}.") from error
+
+
+def basis_columns(basis: Matrix, node: Node) -> Floats:
+    """The (rows or 1, k) numbers of the basis that `node` evaluated to."""
+    with _blaming(node):
+        values = basis.values
+        if not (np.isfinite(values).all(axis=1) | basis.missing).all():
+            raise DataError("some values are too large or too close together. Rescale the column.")
+    return values
+
+
 def _quotes(node: Node) -> bool:
     """Whether a comparison has a quoted label, which shows that its column is meant as text."""
     return any(isinstance(part, Constant) and isinstance(part.value, str) for part in walk(node))
@@ -204,9 +235,24 @@ def _to_python(value: Value, n: int, *, is_setting: bool) -> Any:
     return np.broadcast_to(value.labels() if isinstance(value, Factor) else numbers(value), n)
 
 
+def magnitude(values: Floats) -> float:
+    """The largest absolute value that is not missing."""
+    high = np.fmax.reduce(values, axis=None, initial=0)
+    return float(max(high, -np.fmin.reduce(values, axis=None, initial=0)))
+
+
 def require_finite(values: Floats, node: Node) -> None:
-    if np.isinf(values).any():
+    if (size := magnitude(values)) == np.inf:
         raise DataError(
             f"{deparse(node)} is infinite in {np.isinf(values).sum():,} rows. Correct those values,"
             " mark them as missing, or shift the column, as in log(x + 1)."
         )
+    if size > limits.MAGNITUDE:
+        raise out_of_scale(deparse(node), size)
+
+
+def out_of_scale(label: str, size: float) -> DataError:
+    return DataError(
+        f"The largest value of {label} is {size:.3g} in size, and must be from"
+        f" {1 / limits.MAGNITUDE:g} to {limits.MAGNITUDE:g}. Change its units, or correct the data."
+    )
