@@ -395,3 +395,23 @@ def test_people_are_not_mistaken_for_totals(tmp_path):
         frame = pd.DataFrame(rng.integers(0, [2, 2, 3, 5, 9], (n, 5)), columns=list("abcde"))
         (tmp_path / "data.csv").write_text(csv(frame))
         pd.testing.assert_frame_equal(qf.read_data(tmp_path / "data.csv"), frame)
+
+
+def test_as_numeric_does_not_turn_labelled_codes_into_positions(tmp_path):
+    data = with_labels(tmp_path, CODED["R"], {0: "no", 1: "yes"})
+    for formula in ("v ~ A1", "as.numeric(v) ~ A1"):
+        with pytest.raises(qf.DataError, match="the codes option"):
+            qf.qlearn(qf.Stage(formula, "A1"), data)
+
+
+@pytest.mark.parametrize("form", ["{} mg", "${}", "{}%", "({})", "{}-"])
+def test_decorated_numbers_do_not_become_a_factor(form):
+    data = TRIAL.assign(dose=[form.format(k % 15) for k in range(len(TRIAL))])
+    with pytest.raises(qf.DataError, match="units or signs"):
+        qf.qlearn(qf.Stage("Y ~ dose + A1", "A1"), data)
+
+
+def test_a_full_stop_does_not_make_another_arm():
+    data = TRIAL.assign(A1=["drug.", *TRIAL["A1"][1:]])
+    with pytest.raises(qf.DataError, match="full stop"):
+        qf.qlearn(STAGES, data)

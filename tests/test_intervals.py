@@ -170,7 +170,10 @@ def test_the_search_finds_the_bias_range_that_a_grid_does():
     s = np.sqrt(np.einsum("ij,jk,ik->i", kinds, covariance, kinds))
     folded = c * (2 * stats.norm.cdf(c / s) - 1) + 2 * s * stats.norm.pdf(c / s)  # equation 9
     bias = (folded - np.abs(c)) @ np.bincount(kind.ravel(), np.linalg.pinv(x)[2])
-    found = first.uncertainty.biases[0].vertices @ first.model.coefficient_map[2]
+    found = (
+        fit._record.branches[0].interval.uncertainty.biases[0].vertices
+        @ first.model.coefficient_map[2]
+    )
     assert_allclose([found.min(), found.max()], [bias.min(), bias.max()], atol=0.04 * np.ptp(bias))
 
 

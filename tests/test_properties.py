@@ -216,22 +216,21 @@ def interval_shifts(first, second):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_how_a_trial_is_written_changes_no_estimate_and_no_last_interval(seed):
+def test_how_a_trial_is_written_changes_no_estimate_and_no_advice(seed):
     trial = draw(seed)
-    assert (
-        interval_shifts(Written(trial, seed, seed), Written(trial, seed + 1, seed + 1))[-1] < 1e-6
-    )
+    shifts = interval_shifts(Written(trial, seed, seed), Written(trial, seed + 1, seed + 1))
+    # Earlier stages' intervals come from a search, which with many options can end a little apart.
+    assert shifts[-1] < 1e-6 and max(shifts) < 0.01
+
+
+def test_the_wording_changes_no_earlier_interval():
+    assert max(interval_shifts(Written(draw(2), 2, 2), Written(draw(2), 3, 2))) < 1e-5
 
 
 @pytest.mark.parametrize("seed", SEEDS[1::3])
 def test_the_layout_changes_no_interval(seed):
     trial = draw(seed)
     assert max(interval_shifts(Written(trial, seed, seed), Written(trial, seed, seed + 1))) < 1e-5
-
-
-@pytest.mark.xfail(strict=True, reason="the search for the worst bias depends on the coding")
-def test_the_wording_changes_no_earlier_interval():
-    assert max(interval_shifts(Written(draw(2), 2, 2), Written(draw(2), 3, 2))) < 1e-5
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])

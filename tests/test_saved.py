@@ -23,7 +23,7 @@ from saved.cases import CASES, DATA, answers, fitted, people
 import qformula as qf
 from qformula import Stage
 from qformula.formula.table import Table
-from qformula.intervals.bias_range import directions
+from qformula.intervals.directions import patient_directions
 from qformula.process.bellman import Batches, solve
 from qformula.process.policies import read_policy
 from qformula.process.reading import read_log
@@ -88,7 +88,7 @@ def test_files_of_every_version_still_give_their_answers(saved):
 
 
 def fields(value, path=""):
-    if isinstance(value, dict) and not path.endswith(("types", "coefficients")):
+    if isinstance(value, dict) and not path.endswith("types"):
         return {path}.union(*(fields(inner, f"{path}.{key}") for key, inner in value.items()))
     return {path}.union(*(fields(x, path) for x in value)) if isinstance(value, list) else {path}
 
@@ -149,8 +149,9 @@ def test_the_top_of_the_file_can_be_read(path):
     assert list(content)[:4] == ["format", "version", "qformula_version", "kind"]
     ((stage,),) = content["stages"]
     assert stage["formula"] == "Y ~ R * arm + x + I(2 * x)"
-    expected = fit.tidy().set_index("term")["estimate"].rename(None).rename_axis(None)
-    pd.testing.assert_series_equal(pd.Series(stage["coefficients"]), expected)
+    table = pd.DataFrame(stage["coefficients"]).set_index("term").astype(float)
+    pd.testing.assert_frame_equal(table, fit.tidy().set_index("term")[list(table)])
+    assert list(table) == ["estimate", "std_error", "conf_low", "conf_high", "p_value"]
     assert "thérapie" in path.read_text(encoding="utf-8")
 
 
@@ -266,9 +267,18 @@ def test_the_bias_is_not_sought_along_any_one_patient():
     """The saved steps are linear in these directions, so they could be solved for."""
     fit = qf.qlearn([Stage("~ (x + z) * A", "A"), Stage("Y ~ x * A + z * B", "B")], DATA, rng=1)
     decision = fit._record.trial.problem.decisions[0, 0]
-    aims, gaps = directions(decision, np.zeros((0, 6)))[2:, 3:], decision.contrasts[0]
+    aims, gaps = patient_directions(decision)[3:, 3:], decision.contrasts[0]
     aims, gaps = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (aims, gaps))
     assert len(aims) == 8 and np.abs(aims @ gaps.T).max() < 1 - 1e-8
+
+
+def test_a_wide_model_saves_fourth_moments_of_its_tailoring_terms_alone(path):
+    """Those of all 32 terms would determine the covariates of 300 people."""
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame(rng.normal(size=(300, 30))).add_prefix("x").assign(A=[0, 1] * 150)
+    qf.qlearn(Stage("x29 ~ . + A:x0", "A"), data).save(path)
+    ((model,),) = json.loads(path.read_bytes())["models"]
+    assert model["uncertainty"]["freedom_squares"]["shape"] == [3, 3]
 
 
 @pytest.mark.parametrize("name", ["hybrid", "adaptive", "double_bootstrap"])

@@ -152,7 +152,7 @@ def _extreme(
 
 def _as_numeric(x: Value) -> Floats:
     """Text is parsed, and a declared factor gives its level numbers, both as in R."""
-    if not isinstance(x, Factor):
+    if not isinstance(x, Factor) or x.labelled:  # refused: 0 "no" and 1 "yes" would be 1 and 2
         return numbers(x)
     if not x.text:
         return x.lookup(range(1, len(x.levels) + 1))

@@ -15,8 +15,8 @@ def _printed(text: str) -> str:
 
 
 def visible(text: str) -> str:
-    """As printed, without case or spaces."""
-    return "".join(_printed(text).split()).casefold()
+    """As printed, without case, spaces or a final full stop."""
+    return "".join(_printed(text).split()).casefold().removesuffix(".")
 
 
 def first_alike(labels: Iterable[str], key: Callable[[str], str]) -> tuple[str, str] | None:

@@ -18,6 +18,7 @@ from qformula.formula.spelling import check_encodings, first_alike, visible
 from qformula.formula.values import Column, Factor, Logical, as_factor, from_labels, label, take
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
+_AMOUNT = re.compile(r"\s*[-+(<>$\u20ac\xa3 ]*\d[\d.,]*\D{0,12}")  # 12 mg, $1,200, 45%, (0.5)
 _COPY_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 _MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "missing", "#n/a", "#null!"}
 
@@ -149,6 +150,7 @@ def to_column(series: pd.Series, name: str) -> Column:
     if isinstance(dtype, pd.CategoricalDtype):
         labels = tuple(label(level) for level in dtype.categories)
         factor = Factor(series.cat.codes.to_numpy(dtype=int), labels, ordered=bool(dtype.ordered))
+        factor = replace(factor, labelled=dtype.categories.name == "value label")
         return factor.with_levels([level for level in dict.fromkeys(labels) if level.strip()])
     kind = dtype.kind
     if kind == "O":
@@ -185,7 +187,8 @@ def check_labels(factor: Factor, name: str) -> None:
         check_encodings(pair, f"Two labels in column {name!r}")
         raise DataError(
             f"Column {name!r} has labels that differ only by case or spaces: {pair[0]!r} and"
-            f" {pair[1]!r}. Spell them alike, or rename one if they really differ."
+            f" {pair[1]!r} (a final full stop is ignored). Spell them alike, or rename one if they"
+            " really differ."
         )
 
 
@@ -212,6 +215,11 @@ def check_not_numbers(factor: Factor, name: str) -> None:
         raise DataError(
             f"Column {name!r} holds numbers stored as text ({listing(numeric, 3)}). Convert it to"
             f" numbers. {remedy}"
+        )
+    if stray and len(levels) > 10 and all(map(_AMOUNT.fullmatch, levels)):
+        raise DataError(
+            f"Column {name!r} holds numbers with units or signs ({listing(stray, 3)}). Write them"
+            f" as plain numbers. {remedy}"
         )
 
 

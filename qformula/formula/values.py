@@ -36,6 +36,7 @@ class Factor:
     text: bool = False  # plain text, which nobody has declared to be a factor
     contrasts: str | None = None
     reference: str | None = None
+    labelled: bool = False  # a file's value labels, whose codes are not the levels' positions
 
     def labels(self) -> np.ndarray:
         return np.array([*self.levels, None], dtype=object)[self.codes]
@@ -143,9 +144,14 @@ def numbers(value: Value) -> Floats:
     if isinstance(value, Logical):
         return value.truth
     if isinstance(value, Factor):
+        remedy = (
+            "keep the file's codes with the codes option"
+            if value.labelled
+            else "convert with as.numeric()"
+        )
         raise DataError(
             f"it holds labels ({listing(value.present(), 4)}) where numbers are needed."
-            ' Compare with a label, as in x == "yes", or convert with as.numeric().'
+            f' Compare with a label, as in x == "yes", or {remedy}.'
         )
     raise FormulaError("a list or a basis stands where one number per row is needed.")
 

@@ -6,7 +6,7 @@ its measured coverage; rerun ``benchmarks/coverage.py`` after changing a constan
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
@@ -18,8 +18,9 @@ from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
 from qformula.engine.resampling import stream
 from qformula.engine.scores import Linearised
-from qformula.intervals.bias_range import BiasRange, Exposure, bias_range, directions
+from qformula.intervals.bias_range import BiasRange, Exposure, bias_range
 from qformula.intervals.comparisons import Comparisons
+from qformula.intervals.directions import patient_directions
 from qformula.intervals.freedom import Freedom
 from qformula.intervals.lopsided import Lopsidedness
 from qformula.intervals.sensitivity import nuisance_scores, sensitivity
@@ -122,6 +123,18 @@ def t_interval(covariance: Floats, freedom: Freedom) -> BiasAware:
     return BiasAware(np.zeros(len(covariance)), covariance, (), freedom)
 
 
+def _without_terms(whole: BiasAware, n_aims: int) -> BiasAware:
+    """Forget the searches along the coefficients, which are the first aims. Each array of results
+    has the estimate's, then one for each aim, then one for each aim's opposite."""
+    others = np.arange(len(whole.shift), n_aims)
+    kept = np.r_[0, 1 + others, 1 + n_aims + others]
+    return replace(
+        whole,
+        biases=tuple(bias.among(kept) for bias in whole.biases),
+        lopsided=tuple(lopsided.among(kept) for lopsided in whole.lopsided),
+    )
+
+
 def bias_aware(
     point: Induction, settings: Settings, terms: Mapping[Key, Floats]
 ) -> dict[Key, BranchInterval]:
@@ -150,7 +163,7 @@ def bias_aware(
         loadings = (fits[k].loadings(step) for k, step in steps)
         freedom = Freedom.of(problem.units, loadings, silent.T @ silent)
         ahead = [other for other in later if other[0] > key[0]]
-        aims = directions(decision, terms[key]) if ahead else terms[key]
+        aims = np.vstack([terms[key], patient_directions(decision)]) if ahead else terms[key]
         sds, biases, lopsided = np.sqrt(np.abs(((aims @ covariance) * aims).sum(axis=1))), [], []
         for other in ahead:
             comparisons, scale, errors = later[other]
@@ -168,9 +181,8 @@ def bias_aware(
                 )
         estimate, q = hard.solutions[key].coefficients, decision.n_tailoring
         shift = (estimate - point.solutions[key].coefficients)[0]
-        found[key] = BranchInterval(
-            BiasAware(shift, covariance, tuple(biases), freedom, tuple(lopsided), q)
-        )
+        whole = BiasAware(shift, covariance, tuple(biases), freedom, tuple(lopsided), q)
+        found[key] = BranchInterval(whole, invariant=_without_terms(whole, len(aims)))
         if key[0] > earliest:
             comparisons = Comparisons(
                 decision, estimate[0, -q:], covariance_root(covariance[-q:, -q:])

@@ -24,8 +24,6 @@ _WIDENING = 1.11
 _WIDENING_PER_DOUBLING = 0.3
 _PULL = 0.25  # from the middle of the range towards the bias at the estimate
 
-_PATIENTS = 8
-_POOLED = 5
 _STEPS = 1.2 * 0.65 ** np.arange(8)  # as shares of half the radius
 _SEARCH_ROWS = 1000
 _CELLS = 2**16
@@ -46,6 +44,9 @@ class BiasRange:
         maximum's own scatter near a tie, which grows with the number of options."""
         return _WIDENING + _WIDENING_PER_DOUBLING * float(np.log2(self.n_options / 2))
 
+    def among(self, kept: Ints) -> BiasRange:
+        return BiasRange(self.vertices[kept], self.n_options, self.steps[kept])
+
     def along(self, contrasts: Floats) -> tuple[Floats, Floats]:
         """For (c, p or q) contrasts: the bias to subtract, and how far off that may be."""
         bias = apply(self.vertices, contrasts)
@@ -59,34 +60,6 @@ class BiasRange:
         middle = bias[list(divmod(farthest, len(bias)))].mean(axis=0)
         radius = np.linalg.norm(bias - middle, axis=1).max()
         return middle + _PULL * (bias[0] - middle), self._widening * radius
-
-
-def directions(decision: Decision, terms: Floats) -> Floats:
-    """(c, p): where to push the bias. Any other contrast's range is read off these extremes.
-
-    They are each coefficient, the mean Q-value, the mean treatment effect, and the treatment effect
-    of a few patients, each the least like those before. A patient is averaged with those most
-    alike, since a direction can be solved for from a saved rule.
-    """
-    p, q = decision.base.shape[1], decision.n_tailoring
-    average, gaps = decision.contrasts[0].mean(axis=0), decision.contrasts
-    lengths = row_lengths(gaps)
-
-    def likeness(to: Floats) -> Floats:
-        """(k - 1, n) cosines; 1 where there is no gap."""
-        cosines = np.abs(gaps @ to) / (lengths * np.linalg.norm(to) + TINY)
-        return np.where(lengths > 0, cosines, 1)
-
-    chosen, closest = [average], likeness(average)
-    while len(chosen) <= _PATIENTS and closest.min() < 0.98:
-        least = np.unravel_index(closest.argmin(), closest.shape)
-        like = likeness(gaps[least])
-        nearest = np.argpartition(-like * (lengths > 0), min(_POOLED, like.size) - 1, axis=None)
-        alike = np.unravel_index(nearest[:_POOLED], like.shape)
-        pooled = (np.sign(gaps[alike] @ gaps[least]) / (lengths[alike] + TINY)) @ gaps[alike]
-        chosen.append(pooled / np.linalg.norm(pooled))
-        closest = np.maximum(closest, like)
-    return np.vstack([terms, decision.base.mean(axis=0), np.pad(chosen, ((0, 0), (p - q, 0)))])
 
 
 @dataclass(frozen=True)
@@ -177,11 +150,19 @@ def _tying_step(ties: Ties, weights: Floats) -> Floats:
     q = ties.slopes.shape[2]
     weights = weights / (weights.sum(axis=1, keepdims=True) + TINY)
     grams, moments = Grams(), np.zeros((len(weights), q))
-    for gap, slopes, spread in zip(ties.at_estimate, ties.slopes, ties.spread[0], strict=True):
-        scale = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 0)
-        unit = slopes * scale[:, None]
+    in_use = np.isfinite(ties.at_estimate)
+    count, values = in_use.sum(axis=0), np.where(in_use, ties.at_estimate, 0)
+    # Each option is compared with the person's mean, so that their order does not matter.
+    gaps = values - values.sum(axis=0) / count
+    slopes = ties.slopes - (ties.slopes * in_use[:, :, None]).sum(axis=0) / count[:, None]
+    spreads = row_lengths(slopes) * in_use
+    share = np.sqrt(1 - 1 / count)  # k such comparisons say as much as k - 1 gaps
+    for gap, slope, spread in zip(gaps, slopes, spreads, strict=True):
+        real = spread > _ROUNDING * spreads.max(axis=0)
+        scale = np.divide(share, spread, out=np.zeros_like(spread), where=real)
+        unit = slope * scale[:, None]
         grams.add(weights, unit)
-        moments -= (weights * np.where(spread > 0, gap, 0) * scale) @ unit
+        moments -= (weights * gap * scale) @ unit
     gram = grams.total() + 1e-3 * np.eye(q)
     return np.asarray(np.linalg.solve(gram, moments[:, :, None])[:, :, 0])
 

@@ -42,6 +42,11 @@ class Freedom:
         parts *= packed_forms(np.ones_like(total))
         return cls(total, np.asarray(np.linalg.qr(parts, mode="r")))
 
+    def of_last(self, q: int) -> Freedom:
+        """For contrasts in the last q coordinates alone."""
+        tail = self.squares[:, -(q * (q + 1) // 2) :]
+        return Freedom(self.total[-q:, -q:].copy(), np.asarray(np.linalg.qr(tail, "r")), self.most)
+
     def __call__(self, contrasts: Floats) -> Floats:
         """For (c, p or q) contrasts: the effective number of units, less one."""
         q = contrasts.shape[1]  # the last q x q block ends the packed triangle

@@ -13,11 +13,11 @@ error that any plausible gap would give.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from qformula.arrays import Floats, Mask
+from qformula.arrays import Floats, Ints, Mask
 from qformula.intervals.comparisons import TINY, Ties
 
 _REACH = 4.5  # in standard errors of the earlier coefficient; set by simulation
@@ -57,6 +57,14 @@ class Lopsidedness:
             [slopes(ties.chances(step)) - at_estimate for step in (*steps, *extremes)]
         )
         return cls(covariance, drag, steps, *np.split(changes, [len(steps)]))
+
+    def among(self, kept: Ints) -> Lopsidedness:
+        return replace(
+            self,
+            steps=self.steps[kept],
+            changes=self.changes[kept],
+            at_extremes=self.at_extremes[kept],
+        )
 
     def extra_variance(
         self, contrasts: Floats, sds: Floats, bias: Floats, is_level: Mask

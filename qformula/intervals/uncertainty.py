@@ -72,6 +72,12 @@ class BranchInterval:
     n_restored: int = 0  # resamples that had lost a cell
     n_separated: int = 0  # resamples with a logistic fit that had no finite solution
     xi: float | None = None
+    invariant: Uncertainty | None = None  # if `uncertainty` depends on the coefficients' coding
+
+    @property
+    def for_patients(self) -> Uncertainty:
+        """What answers questions that name no coefficient: effects and recommendations."""
+        return self.invariant or self.uncertainty
 
 
 def apply(draws: Floats, contrasts: Floats) -> Floats:

@@ -61,7 +61,8 @@ def _parsed(cells: pd.Series, name: str) -> pd.Series:
     if len(unread := cells[dates.isna() & cells.notna()]):
         raise DataError(
             f"The time {name!r} holds {listing(unread[:3])}, which is neither a number nor a date"
-            " written year first, as in 2024-03-01 14:30. Convert it with pandas.to_datetime()."
+            " written year first, as in 2024-03-01 14:30. Read its file with the dates option,"
+            " 'dmy' or 'mdy', or convert it with pandas.to_datetime()."
         )
     return dates
 

@@ -64,7 +64,7 @@ def contrast(
         )
     family, rule = family_size(adjust, len(rows)), part.rule
     columns = inference_columns(
-        rule.uncertainty, rows, rows @ rule.coordinates, record.settings.level, family
+        part.interval.uncertainty, rows, rows @ rule.coordinates, record.settings.level, family
     )
     names = [name or _describe(entry) for name, entry in named]
     return stacked(

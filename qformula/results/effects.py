@@ -72,23 +72,29 @@ def effects(
             "option": _cells(e.option for e in each),
             "versus": _cells(e.versus for e in each),
             "n": np.array([e.n for e in each], dtype=int),
-            **_figures(part.rule, each, is_mean, scale, record.settings.level, family),
+            **_figures(part, each, is_mean, scale, record.settings.level, family),
             "assumes": [assumes] * len(each),
         }))  # fmt: skip
     return stacked(record, frames).infer_objects()
 
 
 def _figures(
-    rule: Rule, each: Sequence[_Effect], is_mean: Mask, scale: str, level: float, family: int
+    part: BranchRecord,
+    each: Sequence[_Effect],
+    is_mean: Mask,
+    scale: str,
+    level: float,
+    family: int,
 ) -> dict[str, Floats]:
     """A probability's interval is found on the logit scale, and a ratio's on the log scale."""
+    rule, uncertainty = part.rule, part.interval.for_patients
     slopes = np.array([e.slope for e in each]).reshape(len(each), len(rule.coordinates))
     estimates = np.array([e.estimate for e in each])
     numbers = {name: np.full(len(each), np.nan) for name in FIGURES}
     binomial = rule.model.stage.family == "binomial"
     for kind, size in ((is_mean, 1), (~is_mean, family)):
         rows = kind & ~np.isnan(estimates)
-        found = inference_columns(rule.uncertainty, slopes[rows], estimates[rows], level, size)
+        found = inference_columns(uncertainty, slopes[rows], estimates[rows], level, size)
         back = (
             _SCALES[scale][2] if kind is not is_mean else special.expit if binomial else np.positive
         )

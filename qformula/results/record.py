@@ -14,7 +14,7 @@ from qformula.engine.scores import Linearised
 from qformula.engine.ties import tie_counts
 from qformula.formula.table import Table
 from qformula.intervals.choose import intervals
-from qformula.intervals.draw_order import in_sorted_order
+from qformula.intervals.kept import kept_by_rule
 from qformula.intervals.uncertainty import BranchInterval, EstimatesOnly
 from qformula.results.rule import LearnedRule, Rule, resolution, stage_index
 from qformula.settings import Settings
@@ -114,7 +114,7 @@ def analyse(trial: Trial, settings: Settings) -> Record:
         else:
             coordinates = point.solutions[s, b].coefficients[0]
             rounding = resolution(coordinates, problem.n)
-            uncertainty = in_sorted_order(found[s, b].uncertainty)
+            uncertainty = kept_by_rule(found[s, b].for_patients, branch.model.n_compared)
             rule = Rule(branch.model, gate, coordinates, trial.sign, rounding, uncertainty)
         share = float(ties[s, b][0] / ties[s, b][1])
         records.append(

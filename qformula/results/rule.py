@@ -17,14 +17,13 @@ from qformula.errors import DataError, QFormulaError, listing, located
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
-from qformula.intervals.uncertainty import Inference, Uncertainty
+from qformula.intervals.uncertainty import Uncertainty
 from qformula.keywords import spell_checked
 from qformula.trial.eligibility import assign_branches
 from qformula.trial.model import Choices, Model, choices
 from qformula.trial.options import Option, Options
 from qformula.trial.stage import place
 
-FIGURES = ("estimate", *Inference._fields)
 RESULT_COLUMNS = ("advantage", "conf_low", "conf_high", "decisive", "not_ruled_out")
 
 
@@ -37,7 +36,7 @@ class Rule:
     coordinates: Floats  # (p,) on the engine's scale, where more is better
     sign: int
     resolution: float  # a smaller gap between options is rounding error
-    uncertainty: Uncertainty
+    uncertainty: Uncertainty  # of gaps between options
 
     def means(self, found: Choices, option: Ints | int, rows: Ints) -> tuple[Floats, Floats]:
         """Q-values under an option, and their (rows, p) slopes in the coordinates."""
@@ -77,20 +76,6 @@ class Rule:
             best[rows[self.lead(found, option, best[rows], rows)[1] > 0]] = option
         return np.where(identified.any(axis=0), best, -1)
 
-    def coefficients(self, level: float) -> dict[str, Any]:
-        """The terms in the formula's order. An aliased term's figures are NaN, as in R."""
-        model = self.model
-        estimated = ~np.isnan(model.coefficient_map[:, 0])
-        contrasts = self.sign * model.coefficient_map[estimated]
-        estimates = contrasts @ self.coordinates
-        figures: Floats = np.full((len(FIGURES), len(estimated)), np.nan)
-        figures[:, estimated] = [estimates, *self.uncertainty.infer(contrasts, estimates, level)]
-        return {
-            "term": model.design.labels,
-            "role": np.where(model.tailoring, "tailoring", "main"),
-            **dict(zip(FIGURES, figures, strict=True)),
-        }
-
 
 @dataclass(frozen=True)
 class LearnedRule(Rule):
@@ -101,13 +86,6 @@ class LearnedRule(Rule):
     def means(self, found: Choices, option: Ints | int, rows: Ints) -> tuple[Floats, Floats]:
         values = np.ravel(self.fitted.predict(found.at(option, rows))) if len(rows) else np.zeros(0)
         return values, np.zeros((len(rows), 0))
-
-    def coefficients(self, level: float) -> dict[str, Any]:
-        return {
-            "term": np.zeros(0, str),
-            "role": np.zeros(0, str),
-            **dict.fromkeys(FIGURES, np.zeros(0)),
-        }
 
 
 @spell_checked

@@ -6,9 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from qformula.arrays import Floats
+from qformula.intervals.uncertainty import Inference
 from qformula.results.record import BranchRecord, Record
-from qformula.results.rule import FIGURES as FIGURES
+from qformula.trial.model import Model
 from qformula.trial.roster import total
+
+FIGURES = ("estimate", *Inference._fields)
 
 
 def stacked(
@@ -29,7 +33,32 @@ def stacked(
 
 
 def coefficients(part: BranchRecord, level: float) -> dict[str, Any]:
-    return part.rule.coefficients(level)
+    """A branch's terms in the formula's order. An aliased term's figures are NaN, as in R."""
+    model = part.rule.model
+    if model.stage.learner is not None:
+        return {
+            "term": np.zeros(0, str),
+            "role": np.zeros(0, str),
+            **dict.fromkeys(FIGURES, np.zeros(0)),
+        }
+    estimated = ~np.isnan(model.coefficient_map[:, 0])
+    contrasts = part.rule.sign * model.coefficient_map[estimated]
+    estimates = contrasts @ part.rule.coordinates
+    figures = np.full((len(FIGURES), len(estimated)), np.nan)
+    figures[:, estimated] = [
+        estimates,
+        *part.interval.uncertainty.infer(contrasts, estimates, level),
+    ]
+    return term_columns(model, figures)
+
+
+def term_columns(model: Model, figures: Floats) -> dict[str, Any]:
+    """From (`FIGURES`, terms) figures."""
+    return {
+        "term": model.design.labels,
+        "role": np.where(model.tailoring, "tailoring", "main"),
+        **dict(zip(FIGURES, figures, strict=True)),
+    }
 
 
 def tidy(record: Record, stage: object) -> pd.DataFrame:

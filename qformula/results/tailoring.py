@@ -37,7 +37,9 @@ def test_tailoring(
                 terms = np.array(model.design.labels)[
                     model.tailoring & model.design.involving([name])
                 ]
-                p_value = rule.uncertainty.joint_p_value(contrasts, contrasts @ rule.coordinates)
+                p_value = part.interval.uncertainty.joint_p_value(
+                    contrasts, contrasts @ rule.coordinates
+                )
                 rows.append((name, ", ".join(terms), len(contrasts), p_value))
         columns = enumerate(_COLUMNS.items())
         parts.append(

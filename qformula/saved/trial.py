@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
@@ -15,12 +15,13 @@ from qformula.report.frames import to_keep
 from qformula.report.layout import Block, Grid, Heading, Lines, Report, percent, row_of_numbers
 from qformula.report.shown import Summarised
 from qformula.results.digest import Digest
-from qformula.results.record import Record
+from qformula.results.record import BranchRecord, Record
 from qformula.results.rule import Rule, StagedRule, stage_index
+from qformula.results.tables import FIGURES, coefficients, term_columns
 from qformula.saved import designs, file
 from qformula.saved.about import About, write_about
 from qformula.saved.expressions import Scope, write_expression, write_types
-from qformula.saved.fields import Field, write_array
+from qformula.saved.fields import Field, write_array, write_number
 from qformula.saved.uncertainty import read_uncertainty, write_uncertainty
 from qformula.trial.model import Model
 from qformula.trial.stage import Stage, place
@@ -31,6 +32,7 @@ class SavedRule(Summarised, StagedRule):
     """A trial's rule, from `load_rule`. Stages are numbered from 1."""
 
     _stages: tuple[tuple[Rule, ...], ...]
+    _terms: tuple[tuple[Mapping[str, Any], ...], ...]  # each branch's columns of `tidy`
     level: float
     _about: About
     _digest: Digest
@@ -66,11 +68,9 @@ class SavedRule(Summarised, StagedRule):
         stages = range(self.n_stages) if stage is None else [stage_index(stage, self.n_stages)]
         branched = any(len(rules) > 1 for rules in self._stages)
         parts = [
-            {"stage": s + 1}
-            | ({"branch": rule.model.branch} if branched else {})
-            | rule.coefficients(self.level)
+            {"stage": s + 1} | ({"branch": rule.model.branch} if branched else {}) | dict(terms)
             for s in stages
-            for rule in self._stages[s]
+            for rule, terms in zip(self._stages[s], self._terms[s], strict=True)
         ]
         table = pd.concat(map(pd.DataFrame, parts), ignore_index=True).infer_objects()
         table.attrs.update(level=self.level, provenance=self.provenance)
@@ -81,8 +81,8 @@ class SavedRule(Summarised, StagedRule):
         report = self._about.around(
             block
             for s, rules in enumerate(self._stages)
-            for rule in rules
-            for block in _described(s, rule, self.level)
+            for rule, terms in zip(rules, self._terms[s], strict=True)
+            for block in _described(s, rule, terms, self.level)
         )
         return replace(report, table=to_keep(self.tidy(), self.provenance))
 
@@ -94,8 +94,8 @@ def _needed(rule: Rule) -> list[str]:
     return list(dict.fromkeys((*history, *deciding)))
 
 
-def _described(s: int, rule: Rule, level: float) -> Iterator[Block]:
-    model, found = rule.model, rule.coefficients(level)
+def _described(s: int, rule: Rule, found: Mapping[str, Any], level: float) -> Iterator[Block]:
+    model = rule.model
     options = map(model.options.describe, range(len(model.options.values)))
     figures = np.array([found[name] for name in ("estimate", "conf_low", "conf_high")]).T.tolist()
     yield Heading(f"{place(s, model.branch)}: {model.stage.formula}")
@@ -120,7 +120,7 @@ def save_trial(path: str | PathLike[str], record: Record, summary: Report) -> No
         s, rule = part.key[0], part.rule
         with located(place(s, rule.model.branch)):
             models[s].append(_write_branch(rule))
-        stages[s].append(_write_heading(rule))
+        stages[s].append(_write_heading(part, settings.level))
         used.update(_needed(rule), rule.model.stage.treatments)
     digest = Digest.of(trial.table, sorted(used))
     description = [
@@ -144,29 +144,37 @@ def save_trial(path: str | PathLike[str], record: Record, summary: Report) -> No
 
 def read_trial(saved: Field) -> SavedRule:
     stages, sign = saved["stages"].each(1), 1 if saved["maximize"].flag() else -1
-    rules = []
+    rules, terms = [], []
     for stage, models in zip(stages, saved["models"].each(len(stages), len(stages)), strict=True):
         count = len(stage.each(1))
         pairs = zip(stage.each(), models.each(count, count), strict=True)
         rules.append(tuple(_read_branch(*pair, sign, count > 1) for pair in pairs))
+        read = zip(stage.each(), rules[-1], strict=True)
+        terms.append(tuple(_read_terms(heading, rule.model) for heading, rule in read))
     training = saved["training_data"]
     digest = Digest(training["columns"].labels(1), training["sha256"].text())
-    return SavedRule(tuple(rules), saved["level"].share(), About.read(saved), digest)
+    return SavedRule(tuple(rules), tuple(terms), saved["level"].share(), About.read(saved), digest)
 
 
-def _write_heading(rule: Rule) -> dict[str, Any]:
-    """The part for people to read. Answers come from the coordinates, not these coefficients."""
-    model, stage = rule.model, rule.model.stage
-    estimates = (rule.sign * model.coefficient_map @ rule.coordinates + 0.0).tolist()
+def _write_heading(part: BranchRecord, level: float) -> dict[str, Any]:
+    """The part for people to read. Advice comes from the coordinates, not these coefficients."""
+    stage, found = part.rule.model.stage, coefficients(part, level)
     return {
         "formula": stage.formula,
         "eligible": stage.eligible,
         "family": stage.family,
-        "coefficients": {
-            term: None if np.isnan(estimate) else estimate
-            for term, estimate in zip(model.design.labels, estimates, strict=True)
-        },
+        "coefficients": [
+            {"term": term, **{name: write_number(found[name][j]) for name in FIGURES}}
+            for j, term in enumerate(found["term"])
+        ],
     }
+
+
+def _read_terms(heading: Field, model: Model) -> dict[str, Any]:
+    rows = heading["coefficients"].each(len(model.tailoring), len(model.tailoring))
+    return term_columns(
+        model, np.array([[row[name].any_number() for row in rows] for name in FIGURES])
+    )
 
 
 def _write_branch(rule: Rule) -> dict[str, Any]:
@@ -219,5 +227,5 @@ def _read_branch(heading: Field, saved: Field, sign: int, has_siblings: bool) ->
         saved["coordinates"].array(len(whitening.kept)),
         sign,
         saved["tie_tolerance"].number(0),
-        read_uncertainty(saved["uncertainty"], len(whitening.kept)),
+        read_uncertainty(saved["uncertainty"], len(whitening.kept), model.n_compared),
     )

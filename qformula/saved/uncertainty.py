@@ -42,7 +42,8 @@ def write_uncertainty(found: Uncertainty) -> dict[str, Any]:
     return {"method": "none"}
 
 
-def read_uncertainty(saved: Field, p: int) -> Uncertainty:
+def read_uncertainty(saved: Field, p: int, compared: int) -> Uncertainty:
+    """`compared` counts the last coordinates, which gaps between options involve."""
     match saved["method"].choice("bias-aware", "resampled", "double-bootstrap", "none"):
         case "bias-aware":
             later = [_read_later(field, p) for field in saved["later_branches"].each()]
@@ -51,8 +52,8 @@ def read_uncertainty(saved: Field, p: int) -> Uncertainty:
                 saved["covariance"].array(p, p),
                 tuple(bias for bias, _ in later),
                 Freedom(
-                    saved["freedom_total"].array(p, p),
-                    saved["freedom_squares"].array(None, p * (p + 1) // 2),
+                    saved["freedom_total"].array(compared, compared),
+                    saved["freedom_squares"].array(None, compared * (compared + 1) // 2),
                     saved["most_freedom"].number(1),
                 ),
                 tuple(lopsided for _, lopsided in later),

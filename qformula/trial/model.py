@@ -67,6 +67,11 @@ class Model:
         """How many tailoring columns are not aliased: the basis's last coordinates."""
         return int((self.whitening.kept >= (~self.tailoring).sum()).sum())
 
+    @property
+    def n_compared(self) -> int:
+        """How many last coordinates a gap between options involves: all, under a logit link."""
+        return len(self.whitening.kept) if self.stage.family == "binomial" else self.n_tailoring
+
     @cached_property
     def coefficient_map(self) -> Floats:
         """(columns, p): from coordinates to the formula's coefficients; NaN if aliased."""
