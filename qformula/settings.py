@@ -12,7 +12,6 @@ from qformula.engine.carry import ESTIMATORS, CarryRule, shrinkage
 from qformula.errors import QFormulaError, require_choice
 
 INTERVALS = ("auto", "hybrid", "percentile", "m-out-of-n", "adaptive", "double-bootstrap")
-WORKERS = 4096
 
 
 @dataclass(frozen=True)
@@ -95,9 +94,10 @@ def require_count(name: str, value: Any, least: int, most: int) -> None:
 
 def require_jobs(n_jobs: Any) -> None:
     whole = isinstance(n_jobs, Integral) and not isinstance(n_jobs, bool)
-    if n_jobs is not None and not (whole and 0 < abs(n_jobs) <= WORKERS):
+    if n_jobs is not None and not (whole and 0 < abs(n_jobs) <= limits.WORKERS):
         raise QFormulaError(
-            f"n_jobs must be a number of workers up to {WORKERS:,}, or -1 for all; got {n_jobs!r}."
+            f"n_jobs must be a number of workers up to {limits.WORKERS:,}, or -1 for all; got"
+            f" {n_jobs!r}."
         )
 
 

@@ -208,3 +208,18 @@ def test_new_patients(data):
 def test_limits(data, terms, message):
     with pytest.raises(qf.QFormulaError, match=message):
         qf.qlearn([Stage(f"Y ~ A1 + {terms}", "A1")], data)
+
+
+def test_a_label_in_another_case_does_not_silently_fail_a_comparison():
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"y": rng.normal(size=60), "A": [0, 1] * 30, "r": ["yes", "no", "no"] * 20})
+    with pytest.raises(qf.DataError, match="holds 'yes', which is not 'Yes'"):
+        qf.qlearn(qf.Stage('y ~ A * I(r == "Yes")', "A"), data)
+    fit = qf.qlearn(qf.Stage('y ~ A * I(r == "yes")', "A"), data)
+    with pytest.raises(qf.DataError, match="holds 'YES'"):
+        fit.recommend(pd.DataFrame({"r": ["YES", "no"]}))
+
+
+def test_endless_options_are_refused_at_once():
+    with pytest.raises(qf.QFormulaError, match="64"):
+        qf.Stage("y ~ A", "A", options=range(10**12))

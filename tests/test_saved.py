@@ -21,7 +21,7 @@ from saved import cases
 from saved.cases import CASES, DATA, answers, fitted, people
 
 import qformula as qf
-from qformula import Stage
+from qformula import Stage, limits
 from qformula.formula.table import Table
 from qformula.intervals.directions import patient_directions
 from qformula.process.bellman import Batches, solve
@@ -379,7 +379,7 @@ def test_absent_and_oversized_files_are_refused(path, monkeypatch):
     for place, message in ((path, "cannot be opened"), (path.parent, "not an ordinary file")):
         with pytest.raises(qf.QFormulaError, match=message):
             qf.load_rule(place)
-    monkeypatch.setattr(file, "MOST_BYTES", 5000)
+    monkeypatch.setattr(limits, "RULE_BYTES", 5000)
     with pytest.raises(qf.QFormulaError, match="at most"):
         qf.load_rule(V1 / "hybrid.json")
     with pytest.raises(qf.QFormulaError, match="at most"):

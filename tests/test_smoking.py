@@ -40,3 +40,9 @@ def test_resembles_table_two(column, estimator, interval):
 def test_the_generator_makes_the_bundled_data():
     made = runpy.run_path(str(DATA / "make_smoking.py"))["simulate"]()
     pd.testing.assert_frame_equal(made.astype(float), qf.load_data("smoking").astype(float))
+
+
+def test_the_workbook_holds_the_same_data_and_says_that_they_are_simulated():
+    book = qf.read_data(DATA / "smoking_simulated.xlsx")
+    pd.testing.assert_frame_equal(book, qf.load_data("smoking"))
+    assert book.attrs["provenance"].startswith("SIMULATED")

@@ -1,4 +1,4 @@
-"""Execute a page's Python blocks: ``python vignettes/run.py [--update] FILE.md ...``.
+"""Execute a page's Python blocks: ``python vignettes/run.py [--update] [FILE.md ...]``.
 
 The blocks run from top to bottom, in a scratch folder that holds a copy of ``data/``. With
 ``--update``, what each block prints is written into the page, in a text block below it, and a
@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+MARK = "\n<!-- executed -->\n"
 BLOCK = re.compile(
     r"^```python\n(?P<code>.*?)^```\n(?:\n```text\n.*?^```\n)?"
     r"(?P<link>\n!\[[^\]]*\]\((?P<picture>[^)]+)\)\n)?",
@@ -23,11 +24,9 @@ BLOCK = re.compile(
 
 
 def pages():
-    """Every vignette, and each other page whose examples stand alone by importing qformula."""
-    others = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    firsts = {page: BLOCK.search(page.read_text(encoding="utf-8")) for page in others}
-    whole = [page for page, first in firsts.items() if first and "import qformula" in first["code"]]
-    return [*whole, *sorted(ROOT.glob("vignettes/*.md"))]
+    """The README, every vignette, and the docs that are marked as executed."""
+    docs = [page for page in sorted(ROOT.glob("docs/*.md")) if MARK in page.read_text("utf-8")]
+    return [ROOT / "README.md", *docs, *sorted(ROOT.glob("vignettes/*.md"))]
 
 
 def open_figures():

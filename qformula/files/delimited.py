@@ -37,7 +37,13 @@ def read_delimited(
                 f"This is not delimited text, or a quotation mark is never closed ({error})."
             ) from None
     columns = ("\0".join(parts).split("\0") for parts in zip(*blocks, strict=True))
-    return Source(layout.named(columns), layout.unit, layout.numbers, point=separator == ",")
+    return Source(
+        layout.named(columns),
+        layout.unit,
+        layout.numbers,
+        point=separator == ",",
+        provenance=layout.provenance,
+    )
 
 
 def _lines(file: Iterable[str]) -> Iterator[str]:

@@ -32,6 +32,8 @@ class Layout:
         counts = [filled(cells) for _, cells in sample]
         enough = max(max(counts) - 1, min(2, max(counts)))
         start = next(i for i, count in enumerate(counts) if count >= enough)
+        titles = (" ".join(filter(None, _texts(cells))) for _, cells in sample[:start])
+        self.provenance = next((title for title in titles if "simulated" in title.casefold()), "")
         number, cells = sample[start]
         self._where = f"{unit.lower()} {number}"
         self._rows = chain(sample[start + 1 :], rows)

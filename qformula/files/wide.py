@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from qformula import limits
 from qformula.arrays import Ints
 from qformula.errors import DataError, QFormulaError, listing, require_choice
 from qformula.formula.table import Table, check_labels, to_column
 from qformula.formula.values import as_factor, label
 from qformula.keywords import spell_checked
-
-STAGES = 100
 
 
 @spell_checked
@@ -132,10 +131,11 @@ def _require_known(cells: pd.Series, name: str) -> None:
 def _stages(cells: pd.Series, name: str, order: Any) -> tuple[Ints, list[str]]:
     """Each row's stage, counted from 0, and each stage's suffix."""
     _require_known(cells, name)
-    if cells.dtype.kind in "Mm" or cells.nunique() > STAGES:
+    if cells.dtype.kind in "Mm" or cells.nunique() > limits.WIDENED_STAGES:
         raise DataError(
-            f"{name!r} holds dates, or more than the limit of {STAGES} stages. Name a column that"
-            " numbers each person's stages. For a long series of decisions, see Process."
+            f"{name!r} holds dates, or more than the limit of {limits.WIDENED_STAGES} stages. Name"
+            " a column that numbers each person's stages. For a long series of decisions, see"
+            " Process."
         )
     column = to_column(cells, name)
     factor = as_factor(column)
@@ -144,7 +144,11 @@ def _stages(cells: pd.Series, name: str, order: Any) -> tuple[Ints, list[str]]:
         order = factor.levels
     if order is not None:
         stages = [label(value) for value in _listed("order", order)]
-        if len(set(stages)) < len(stages) or not set(found) <= set(stages) or len(stages) > STAGES:
+        if (
+            len(set(stages)) < len(stages)
+            or not set(found) <= set(stages)
+            or len(stages) > limits.WIDENED_STAGES
+        ):
             raise DataError(f"order must list each {name!r} once. They are {listing(found, 12)}.")
         return factor.with_levels(stages).codes, [str(s + 1) for s in range(len(stages))]
     numbers = found if isinstance(column, np.ndarray) else _numbered(found, name)

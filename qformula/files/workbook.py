@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qformula import limits
 from qformula.errors import DataError, listing, require_choice
 from qformula.files.cells import Source
 from qformula.files.layout import Layout, filled
 from qformula.files.text import parsing
 from qformula.optional import need
-
-UNPACKED_BYTES = 1_000_000_000
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,10 @@ def read_xlsx(path: Path, sheet: Any = None, footer: int | None = None) -> Sourc
         with zipfile.ZipFile(contents) as archive:
             if "xl/workbook.xml" not in archive.namelist():
                 raise DataError("This is not an .xlsx workbook. Unzip it, or save it as .xlsx.")
-            if sum(part.file_size for part in archive.infolist()) > UNPACKED_BYTES:
+            if sum(part.file_size for part in archive.infolist()) > limits.WORKBOOK_BYTES:
                 raise DataError(
-                    f"This workbook unpacks to over {UNPACKED_BYTES:,} bytes, which is the limit."
-                    " Save the sheet as CSV."
+                    f"This workbook unpacks to over {limits.WORKBOOK_BYTES:,} bytes, which is the"
+                    " limit. Save the sheet as CSV."
                 )
             # Programs that cannot compute formulas save 0 for each, and ask Excel to recompute.
             stale = b'fullCalcOnLoad="1"' in archive.read("xl/workbook.xml")
@@ -148,4 +147,4 @@ def _table(sheets: dict[str, _Sheet], footer: int | None) -> Source:
     padded = ((i, row + [""] * (width - len(row))) for i, row in enumerate(rows, 1) if row)
     layout = Layout(padded, "Row", footer)
     columns = list(zip(*layout.body(), strict=True))
-    return Source(layout.named(columns), layout.unit, layout.numbers)
+    return Source(layout.named(columns), layout.unit, layout.numbers, provenance=layout.provenance)

@@ -17,6 +17,7 @@ from qformula.arrays import Floats, Mask
 from qformula.errors import DataError, FormulaError, QFormulaError, suggestion
 from qformula.formula.factors import CONTRAST_NAMES, FACTOR_FUNCTIONS, Memory
 from qformula.formula.operators import ROW_WISE
+from qformula.formula.spelling import check_quoted
 from qformula.formula.syntax import Call, Constant, Name, Node, deparse, names, walk
 from qformula.formula.table import (
     Table,
@@ -120,7 +121,8 @@ class Evaluator:
         if isinstance(node, Name):
             return self._column(node.name, table, declared)
         name = self._resolve(node.function)
-        declared = name in DECLARES_FACTOR or (name in ("==", "!=", "%in%") and _quotes(node))
+        quoted = _quotes(node) if name in ("==", "!=", "%in%") else []
+        declared = name in DECLARES_FACTOR or bool(quoted)
         args: list[Value] = []
         for arg in node.args:
             if len(args) == _HELD and name in ("+", "c") and name not in self.functions:
@@ -133,6 +135,9 @@ class Evaluator:
             if value != Constant(None) or name in ROW_WISE
         }
         with _blaming(node):
+            for part, value in zip(node.args, args, strict=True) if quoted else ():
+                if isinstance(part, Name) and isinstance(value, Factor):
+                    check_quoted(quoted, value.present(), part.name)
             if name in self.functions:
                 return self._own_function(node, table.n, args, keywords)
             if name in ROW_WISE:
@@ -217,9 +222,9 @@ def basis_columns(basis: Matrix, node: Node) -> Floats:
     return values
 
 
-def _quotes(node: Node) -> bool:
-    """Whether a comparison has a quoted label, which shows that its column is meant as text."""
-    return any(isinstance(part, Constant) and isinstance(part.value, str) for part in walk(node))
+def _quotes(node: Node) -> list[str]:
+    """A comparison's quoted labels, which show that its column is meant as text."""
+    return [p.value for p in walk(node) if isinstance(p, Constant) and isinstance(p.value, str)]
 
 
 def _same(first: pd.Series, second: pd.Series) -> bool:

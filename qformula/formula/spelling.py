@@ -1,7 +1,7 @@
 """Labels that a reader would take for the same, though they are stored differently."""
 
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from qformula.errors import DataError
 
@@ -36,3 +36,15 @@ def check_encodings(labels: Iterable[str], subject: str) -> None:
             f" {pair[0]!a} and {pair[1]!a}. Store them alike, as with pandas'"
             " .str.normalize('NFKC'), and remove any invisible characters."
         )
+
+
+def check_quoted(quoted: Collection[str], labels: Iterable[str], column: str) -> None:
+    """Refuse a label that a comparison means but would not match, as "Yes" for ``x == "yes"``."""
+    meant = {visible(text): text for text in quoted}
+    for label in labels:
+        if label not in quoted and visible(label) in meant:
+            check_encodings((label, meant[visible(label)]), f"A quoted label and one in {column!r}")
+            raise DataError(
+                f"column {column!r} holds {label!r}, which is not {meant[visible(label)]!r}. Spell"
+                " them alike."
+            )

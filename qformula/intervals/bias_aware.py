@@ -1,8 +1,8 @@
 """The default interval: a t interval that allows for the worst bias that near ties could cause.
 
 It is built on the hard-max fit whatever the estimator, since all four estimate the same
-coefficients and a threshold's bias is the harder to bound. ``docs/intervals.md`` has the method and
-its measured coverage; rerun ``benchmarks/coverage.py`` after changing a constant here.
+coefficients and a threshold's bias is the harder to bound. ``docs/methods.md`` has the method.
+Rerun ``benchmarks/coverage.py`` after changing a constant here.
 """
 
 from collections.abc import Mapping

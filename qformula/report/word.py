@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from qformula import limits
 from qformula.errors import QFormulaError
 from qformula.optional import need
 from qformula.report.cells import indent, shares, widths
 
-MOST_CELLS = 50_000  # some 200 pages
 _POINT = 12_700  # in Word's units of length
 _CHARACTER = 5 * _POINT  # a digit's width in the tables' type, and a little more
 _STYLE = "Table Text"
@@ -57,10 +57,12 @@ def lines(document: Any, statements: Sequence[str]) -> None:
 def grid(
     document: Any, header: Sequence[str], rows: Sequence[Sequence[str]], align: str, caption: str
 ) -> None:
-    if len(rows) * len(align) > MOST_CELLS or len(align) > 63:  # the second is Word's own limit
+    if (
+        len(rows) * len(align) > limits.WORD_CELLS or len(align) > 63
+    ):  # the second is Word's own limit
         raise QFormulaError(
             f"The table has {len(rows):,} rows and {len(align)} columns; the limit for Word is"
-            f" {MOST_CELLS:,} cells in 63 columns. Export part of it, or write a .csv file."
+            f" {limits.WORD_CELLS:,} cells in 63 columns. Export part of it, or write a .csv file."
         )
     if caption:
         document.add_paragraph(caption, "Caption")

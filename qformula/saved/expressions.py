@@ -20,7 +20,6 @@ from qformula.formula.table import Table
 from qformula.saved.fields import Field, damaged, write_number
 from qformula.saved.memory import Learned, read_memory, write_memory
 
-_DEEPEST = 120  # above any formula's depth, and well within what Python can recurse
 _BY_LABEL = ("==", "!=", "%in%", "is.na")
 
 
@@ -109,7 +108,7 @@ class Scope:
         return node
 
     def _node(self, saved: Field, depth: int) -> Node:
-        saved.require(depth <= _DEEPEST, "nested less deeply")
+        saved.require(depth <= limits.RULE_DEPTH, "nested less deeply")
         if "name" in saved:
             saved.require(saved["name"].text() in self.evaluator.columns, "a name that has a type")
             return Name(saved["name"].value)

@@ -7,15 +7,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from qformula import __version__
+from qformula import __version__, limits
 from qformula.errors import QFormulaError, located
 from qformula.saved.fields import Field, damaged
 from qformula.writing import write_whole
 
 FORMAT = "qformula rule"
 VERSION = 1
-MOST_BYTES = 500_000_000
-MOST_VALUES = 2_000_000  # an array of numbers is one value
 
 
 def write(
@@ -83,8 +81,9 @@ def _count_values(encoded: bytes) -> int:
 
 
 def _require_small(n_bytes: int, n_values: int) -> None:
-    if n_bytes > MOST_BYTES or n_values > MOST_VALUES:
+    if n_bytes > limits.RULE_BYTES or n_values > limits.RULE_VALUES:
         raise QFormulaError(
-            f"A saved rule may have at most {MOST_BYTES // 10**6} MB and {MOST_VALUES:,} values,"
-            " and this has more. A rule is smaller with interval='auto', or with fewer resamples."
+            f"A saved rule may have at most {limits.RULE_BYTES // 10**6} MB and"
+            f" {limits.RULE_VALUES:,} values, and this has more. A rule is smaller with"
+            " interval='auto', or with fewer resamples."
         )

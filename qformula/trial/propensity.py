@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from qformula.arrays import Floats, Ints, Mask
 from qformula.engine.learners import trained
@@ -135,7 +136,10 @@ def _consistent(trial: Trial, s: int, branch: Branch, chances: Floats) -> Floats
     too low, which shows as options that a whole group never received."""
     groupings = {"earlier treatment": (trial.previous(s), 1e-4)}
     for name in set(branch.model.columns) - set(branch.model.stage.treatments):
-        if len((factor := as_factor(trial.table[name])).levels) <= _FEW_LEVELS:
+        column = trial.table[name]
+        if isinstance(column, np.ndarray) and len(pd.unique(column)) > _FEW_LEVELS + 1:
+            continue  # labelling a continuous column's values would be slow
+        if len((factor := as_factor(column)).levels) <= _FEW_LEVELS:
             groupings[repr(name)] = factor.codes, 1e-7
     for what, (codes, rarity) in sorted(groupings.items(), reverse=True):
         for code in np.unique(codes[branch.received >= 0]):

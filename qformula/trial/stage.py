@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
+from qformula import limits
 from qformula.errors import FormulaError, QFormulaError, require_choice
 from qformula.formula.evaluate import Functions
 from qformula.formula.syntax import Call, Name, Node, names, parse, split_formula, walk
@@ -143,7 +145,9 @@ def _copied(options: Any) -> Any:
 
 
 def _option_list(options: Any) -> tuple[Any, ...]:
-    listed = () if isinstance(options, str) or not isinstance(options, Iterable) else tuple(options)
+    given = () if isinstance(options, str) or not isinstance(options, Iterable) else options
+    if len(listed := tuple(islice(given, limits.OPTIONS + 1))) > limits.OPTIONS:
+        raise QFormulaError(f"options lists more than {limits.OPTIONS} treatments. Group some.")
     listed = tuple(tuple(option) if isinstance(option, list) else option for option in listed)
     values = (value for o in listed for value in (o if isinstance(o, tuple) else (o,)))
     if not listed or any(isinstance(value, Mapping | list | tuple) for value in values):

@@ -118,7 +118,12 @@ class Estimates(pd.DataFrame):
         return self._joint
 
     def __repr__(self) -> str:
-        return "\n\n".join([self.to_string(), Lines(getattr(self, "_notes", ())).as_text()])
+        return "\n\n".join(
+            [
+                self.to_string(float_format="{:.6g}".format),
+                Lines(getattr(self, "_notes", ())).as_text(),
+            ]
+        )
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()
