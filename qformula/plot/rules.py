@@ -27,10 +27,11 @@ from qformula.plot.sheet import (
 )
 from qformula.plot.sweeps import STEPS, assumptions, cell_edges, held, place_of, span
 from qformula.policy_learning import LearnedPolicy
+from qformula.process.neighbourhoods import neighbourhoods
 from qformula.process.queries import states
 from qformula.report.layout import percent
 from qformula.results.contrasts import one_branch
-from qformula.results.profiles import Sample, Sweep, neighbourhoods, patients, verdicts
+from qformula.results.profiles import Sample, Sweep, patients, verdicts
 from qformula.results.rule import recommend
 
 if TYPE_CHECKING:

@@ -16,13 +16,12 @@ from qformula.formula.evaluate import DECLARES_FACTOR
 from qformula.formula.syntax import Call, Name
 from qformula.formula.table import Table, conform
 from qformula.formula.values import as_factor, is_missing, label, numbers
-from qformula.process.overlap import Atlas
 from qformula.results.record import BranchRecord, Record
 from qformula.results.rule import Rule, by_branch
 from qformula.results.tailoring import tailoring_variables
 from qformula.trial.options import Options, option_key
 
-_FEW = 6  # a numeric column with no more values than this is shown value by value
+FEW_VALUES = 6  # a numeric column with no more values than this is shown value by value
 _TAIL = 0.01  # of the data, left off each end of a range, so that no outlier sets the scale
 
 
@@ -94,7 +93,9 @@ class Sample:
         return np.flatnonzero(~is_missing(self.table[name]))
 
     def _is_labels(self, name: str) -> bool:
-        return not isinstance(self.table[name], np.ndarray) or bool(_levels(self.design, name))
+        return not isinstance(self.table[name], np.ndarray) or bool(
+            declared_levels(self.design, name)
+        )
 
     def _typical(self, name: str) -> Any:
         """The commonest label, or a median that someone has."""
@@ -121,7 +122,7 @@ class Sample:
                     raise QFormulaError(f"at= needs finite values for {name!r}.")
                 if len(points) > 1:
                     return Sweep(name, points.tolist(), False, x)
-            elif len(np.unique(x[rows])) > _FEW:
+            elif len(np.unique(x[rows])) > FEW_VALUES:
                 low, high = np.quantile(x[rows], [_TAIL, 1 - _TAIL])
                 low, high = (low, high) if low < high else (x[rows].min(), x[rows].max())
                 return Sweep(name, np.linspace(low, high, steps).tolist(), False, x)
@@ -133,7 +134,7 @@ class Sample:
         return Sweep(name, values, True, seen)
 
 
-def _levels(design: Design, name: str) -> tuple[str, ...]:
+def declared_levels(design: Design, name: str) -> tuple[str, ...]:
     """A column's levels, if the formula declares it a factor."""
     for variable in design.variables:
         node = variable.node
@@ -153,27 +154,6 @@ def patients(record: Record, part: BranchRecord) -> Sample:
     read = [name for name in treatments if name in names]
     table = record.trial.table.subset(np.flatnonzero(part.branch.fitted))
     return Sample(table, [name for name in names if name not in read], model.design, read)
-
-
-def neighbourhoods(atlas: Atlas, design: Design) -> Table:
-    """What a learned policy remembers of its log's states: the centres of small groups."""
-    space, frame = atlas.space, {}
-    centres = atlas.centres * space.scale + space.low
-    short = (space.low % 1 == 0) & np.isin(space.high - space.low, range(_FEW))
-    for (name, seen), x, is_short in zip(space.columns.items(), centres.T, short, strict=False):
-        if "levels" in seen:
-            codes = np.maximum(np.rint(x).astype(int), -1)
-            frame[name] = pd.Categorical.from_codes(codes, seen["levels"], seen["ordered"])
-        elif seen["kind"] == "logical":
-            frame[name] = x > 0.5
-        elif levels := _levels(design, name):
-            known = pd.to_numeric(pd.Series(levels), errors="coerce").dropna().to_numpy()
-            frame[name] = known[np.abs(x[:, None] - known).argmin(axis=1)] if len(known) else x
-        elif is_short and np.isclose(x, np.rint(x)).mean() > 0.5:  # codes, which some groups mix
-            frame[name] = np.rint(x)
-        else:  # without rounding error, a column of few values is still one
-            frame[name] = np.round(x, 9 - int(np.log10(np.abs(x).max() or 1)))
-    return Table(pd.DataFrame(frame))
 
 
 def verdicts(advice: pd.DataFrame, options: Options) -> tuple[Ints, Mask]:

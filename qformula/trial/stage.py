@@ -7,6 +7,7 @@ from copy import deepcopy
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from itertools import islice
+from operator import length_hint
 from typing import Any
 
 from qformula import limits
@@ -147,7 +148,10 @@ def _copied(options: Any) -> Any:
 def _option_list(options: Any) -> tuple[Any, ...]:
     given = () if isinstance(options, str) or not isinstance(options, Iterable) else options
     if len(listed := tuple(islice(given, limits.OPTIONS + 1))) > limits.OPTIONS:
-        raise QFormulaError(f"options lists more than {limits.OPTIONS} treatments. Group some.")
+        count = max(length_hint(given), len(listed))
+        raise QFormulaError(
+            f"{count:,} options are listed; the limit is {limits.OPTIONS}. Group some."
+        )
     listed = tuple(tuple(option) if isinstance(option, list) else option for option in listed)
     values = (value for o in listed for value in (o if isinstance(o, tuple) else (o,)))
     if not listed or any(isinstance(value, Mapping | list | tuple) for value in values):
