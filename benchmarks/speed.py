@@ -1,18 +1,20 @@
-"""Time qlearn, from formulas to the finished table, against a plain numpy refit loop.
+"""The speed targets: against a plain numpy refit loop, at a million people, and on two workers.
 
-Run ``python benchmarks/speed.py``. Everything uses one thread and simulated data. Ratios come from
-one run, so they carry over between machines better than seconds do.
+Run ``python benchmarks/speed.py`` on an idle machine. Everything uses one thread and simulated
+data. Ratios come from one run, so they carry over between machines better than seconds do.
 """
 
+import multiprocessing
+import os
+import resource
 import subprocess
 import sys
-import tempfile
 import time
-import tracemalloc
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 import numpy as np
+from joblib.externals.loky import get_reusable_executor
 from threadpoolctl import threadpool_limits
 
 import qformula as qf
@@ -53,7 +55,7 @@ def table(stages, data, **options):
     return qf.qlearn(fresh, data, rng=1, **options).tidy()
 
 
-def seconds(work, *args, budget=2.0, **options):
+def seconds(work, *args, budget=0.5, **options):
     """The median of as many runs as fit in the budget."""
     times = []
     while sum(times) < budget:
@@ -64,108 +66,71 @@ def seconds(work, *args, budget=2.0, **options):
 
 
 def against_the_loop():
-    print("|n|Estimator|Interval|Seconds|Loop, seconds|Times the loop|Times qLearn|")
+    print("|n|Estimator|Seconds|Loop, seconds|Times the loop|Target|Times qLearn|")
     print("|-|-|-|-|-|-|-|")
     for n, factor in QLEARN_OVER_LOOP.items():
         stages, data = design_3(n)
-        for estimator, interval in (
-            ("hard-max", "hybrid"),
-            ("soft-threshold", "hybrid"),
-            ("hard-max", "auto"),
-        ):
-            loop = seconds(refit_loop, data)
-            ours = seconds(table, stages, data, estimator=estimator, interval=interval)
+        for estimator, goal in (("hard-max", 200), ("soft-threshold", 100)):
+            ours = partial(table, stages, data, estimator=estimator, interval="hybrid")
+            # In turns, so that a change in the machine's pace touches both alike.
+            turns = [(seconds(refit_loop, data), seconds(ours)) for _ in range(7)]
+            loop, taken = np.median(turns, axis=0)
             print(
-                f"|{n:,}|{estimator}|{interval}|{ours:.4f}|{loop:.3f}|{loop / ours:.1f}"
-                f"|{factor * loop / ours:.0f}|"
+                f"|{n:,}|{estimator}|{taken:.4f}|{loop:.3f}|{loop / taken:.1f}|{goal / factor:.1f}"
+                f"|{factor * loop / taken:.0f}|"
             )
 
 
-def other_work():
-    print("\n|Work|Seconds|\n|-|-|")
-    stages, data = design_3(300)
-    noisy = simulate.scenario("noise-10")
-    double = {"n_boot": 500, "n_inner": 500}
-    for name, arguments, options in (
-        ("m-out-of-n", (stages, data), {"interval": "m-out-of-n"}),
-        ("adaptive", (stages, data), {"interval": "adaptive"}),
-        (
-            "adaptive, 10 more tailoring variables",
-            (noisy.stages, noisy.generate(rng=1)),
-            {"interval": "adaptive"},
-        ),
-        ("auto, 10 more tailoring variables", (noisy.stages, noisy.generate(rng=1)), {}),
-        ("double bootstrap, 500 x 500", (stages, data), {"interval": "double-bootstrap", **double}),
-        (
-            "m-out-of-n, xi by a 500 x 500 double bootstrap",
-            (stages, data),
-            {"interval": "m-out-of-n", "xi": "double-bootstrap", **double},
-        ),
-    ):
-        print(f"|{name}|{seconds(table, *arguments, budget=0.5, **options):.3f}|")
-    with tempfile.TemporaryDirectory() as folder:
-        data.to_csv(Path(folder) / "data.csv", index=False)
-        model = "".join(
-            f'[[stage]]\nformula = "{s.formula}"\ntreatment = "{s.treatment}"\n' for s in stages
-        )
-        (Path(folder) / "model.toml").write_text(model)
-        command = [sys.executable, "-m", "qformula", "fit", "data.csv", "--model", "model.toml"]
-        whole = seconds(subprocess.run, command, cwd=folder, check=True, capture_output=True)
-        print(f"|`qformula fit`, start to finish|{whole:.3f}|")
-
-
-def other_analyses():
-    from sklearn.ensemble import RandomForestRegressor
-
-    print("\n|Analysis|n = 300|n = 3,000|n = 30,000|\n|-|-|-|-|")
-    design = simulate.scenario("responders")
-    known = [replace(stage, propensity="equal") for stage in design.stages]
-    fitted = [replace(stage, propensity="~ O1") for stage in known]
-    logit = [
-        replace(stage, formula=stage.formula.replace("Y", "I(Y > 0.5)"), family="binomial")
-        for stage in known
-    ]
-    forest = [known[0], replace(known[1], learner=RandomForestRegressor(20, min_samples_leaf=10))]
-    boot, regime = {"interval": "hybrid"}, {"A1": 1, "A2": "O2"}
-
-    def left(data):
-        return data.assign(Y=data["Y"].where(data.index % 5 > 0))
-
-    for name, work in {
-        "`dwols`": lambda d: qf.dwols(fitted, d).tidy(),
-        "`dwols`, 1,000 resamples": lambda d: qf.dwols(fitted, d, **boot).tidy(),
-        "`gest`": lambda d: qf.gest(fitted, d).tidy(),
-        "`gest`, 1,000 resamples": lambda d: qf.gest(fitted, d, **boot).tidy(),
-        "binomial": lambda d: qf.qlearn(logit, d).tidy(),
-        "binomial, 1,000 resamples": lambda d: qf.qlearn(logit, d, **boot).tidy(),
-        "`retention=`": lambda d: qf.qlearn(known, left(d), retention="~ O2 + R").tidy(),
-        "a fit and its `value()`": lambda d: qf.qlearn(known, d).value(),
-        "the same with a forest of 20 trees": lambda d: qf.qlearn(forest, d).value(),
-        "`regime_value`, fitted propensities": lambda d: qf.regime_value(fitted, d, regime),
-        "`embedded_regimes`": lambda d: qf.embedded_regimes(known, d),
-        "`main_effects`": lambda d: qf.main_effects(known, d),
-        "20 fits and `pool`": lambda d: qf.pool([qf.qlearn(known, d) for _ in range(20)]),
-        "a fit and `recommend` for everyone": lambda d: qf.qlearn(known, d).recommend(d, stage=2),
-    }.items():
-        times = [seconds(work, design.generate(n, rng=1), budget=0.3) for n in (300, 3000, 30_000)]
-        print(f"|{name}|{'|'.join(f'{taken:.3f}' for taken in times)}|", flush=True)
+def at_scale(n):
+    """The median of five fits, the first of them, and the peak of the whole process in GiB."""
+    stages, data = design_3(n)
+    times = [seconds(table, stages, data, budget=1e-9) for _ in range(5)]
+    return np.median(times), times[0], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
 def growth():
-    print("\n|n|Default interval, seconds|Peak memory, MiB|\n|-|-|-|")
-    for n in (10_000, 100_000, 1_000_000):
-        stages, data = design_3(n)
-        taken = seconds(table, stages, data, budget=0.5)
-        tracemalloc.start()
-        table(stages, data)
-        peak = tracemalloc.get_traced_memory()[1] / 2**20
-        tracemalloc.stop()
-        print(f"|{n:,}|{taken:.2f}|{peak:.0f}|")
+    print("\n|n|Default interval, seconds|The first time|Peak memory, GiB|\n|-|-|-|-|")
+    for n in (100_000, 1_000_000):
+        with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            print("|{:,}|{:.2f}|{:.2f}|{:.2f}|".format(n, *fresh.apply(at_scale, (n,))))
+
+
+def on_two_workers():
+    print("\n|Work|One worker, seconds|Two|Gain|\n|-|-|-|-|")
+    large, small = design_3(200_000), design_3(3000)
+    for name, work in {
+        "4,000 resamples, n = 200,000": partial(table, *large, interval="hybrid", n_boot=4000),
+        "double bootstrap, 1,000 x 1,000, n = 3,000": partial(
+            table, *small, interval="double-bootstrap", n_inner=1000
+        ),
+        "the lab, 2,000 data sets": lambda n_jobs: simulate.study(
+            "3", n_datasets=2000, rng=1, n_jobs=n_jobs
+        ).tidy(),
+    }.items():
+        times, tables = [], []
+        for n_jobs in (1, 2):
+            start = time.perf_counter()
+            tables.append(work(n_jobs=n_jobs))
+            times.append(time.perf_counter() - start)
+            get_reusable_executor().shutdown()  # so that each pays for starting its workers
+        assert tables[0].equals(tables[1])
+        print(f"|{name}|{times[0]:.1f}|{times[1]:.1f}|{times[0] / times[1]:.2f}|")
+
+
+def others():
+    stages, data = design_3(300)
+    double = {"interval": "double-bootstrap", "n_boot": 500, "n_inner": 500}
+    helping = [sys.executable, "-m", "qformula", "--help"]
+    print("\n|Work|Seconds|\n|-|-|")
+    print(f"|The default interval, n = 300|{seconds(table, stages, data):.4f}|")
+    print(f"|A 500 x 500 double bootstrap, n = 300|{seconds(table, stages, data, **double):.2f}|")
+    print(f"|`qformula --help`|{seconds(subprocess.run, helping, capture_output=True):.3f}|")
 
 
 if __name__ == "__main__":
+    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1")
     with threadpool_limits(1):
         against_the_loop()
-        other_work()
-        other_analyses()
+        others()
         growth()
+        on_two_workers()
