@@ -14,6 +14,10 @@ Mask = NDArray[np.bool_]
 # An array of this many cells, and the few temporaries beside it, fit in a core's cache.
 _TILE_CELLS = 2**15
 
+# glibc hands freed memory back to the system once it exceeds twice the largest block yet freed, and
+# each tile would then pay to map it again. Freeing one large block, never touched, prevents that.
+np.empty(30 * 2**20, dtype=np.uint8)
+
 
 def tiles(n: int, width: int, least: int = 1) -> Iterator[slice]:
     """Even runs of n rows, each small enough to work on in cache if rows have `width` cells."""
