@@ -223,6 +223,18 @@ def test_a_missing_code_matches_however_it_is_written(tmp_path, write):
         assert found.loc[0].isna().all() and list(found.loc[1]) == [1, 0.5, "x", 2]
 
 
+@pytest.mark.parametrize("write", ["to_csv", "to_excel", "to_parquet", "to_stata"])
+def test_a_column_may_have_its_own_missing_codes(tmp_path, write):
+    days = pd.to_datetime(["1900-03-01", "2024-03-01"])
+    frame = pd.DataFrame({"age": [99, 40], "weight": [99, 70], "seen": days})
+    getattr(frame, write)(path := tmp_path / "data.xlsx")
+    for day in ("1900-03-01", days[0], days[0].date()):
+        found = qf.read_data(path, missing={"age": 99, "seen": [day, "9999-12-31"]})[list(frame)]
+        assert list(found.loc[0].isna()) == [True, False, True] and found.loc[1].notna().all()
+    with pytest.raises(qf.QFormulaError, match="Did you mean 'age'"):
+        qf.read_data(path, missing={"Age": 99})
+
+
 def test_parquet_keeps_long_ids_levels_and_provenance_and_widens_the_rest(tmp_path):
     frame = pd.DataFrame({
         "id": pd.array([2**60, 2**60 + 1, None]),
@@ -337,8 +349,8 @@ def test_a_labelled_code_that_was_not_declared_missing_is_not_taken_for_a_number
     values, stage = [1, 5, 20, 40, 99], qf.Stage("Y ~ v * A1", "A1")
     with pytest.raises(qf.DataError, match="numbers and also the text 'Refused'"):
         qf.qlearn(stage, with_labels(tmp_path, values, labels))
-    for code in (99, "Refused"):
-        found = with_labels(tmp_path, values, labels, missing=[code])["v"]
+    for code in ([99], ["Refused"], {"v": "Refused"}):
+        found = with_labels(tmp_path, values, labels, missing=code)["v"]
         np.testing.assert_array_equal(found[:5], [1, 5, 20, 40, np.nan])
 
 

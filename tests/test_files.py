@@ -62,6 +62,7 @@ def test_forms_of_one_file(tmp_path, text):
         ('a,b\n1,"two\nlines"\n' + "1,2\n" * 900 + "3\n", "Line 904 has 1 cells"),
         ("a;b;c\n1,234;1.5;2,5\n", "'1,234' could be"),
         ("a,b\n1,2\n3,\0\0\0\n", "Line 3 holds a zero byte"),
+        ("a\tb\n1\t1\t2\n2\t3\t4\n", "Line 2 has 3 cells"),
         ("a,b\n", "at least one row"),
         ("", "at least one row"),
         ("dur\xe9e,b\n1,2\n".encode("cp1252"), "not utf-8 text"),
@@ -147,6 +148,49 @@ def test_dates_that_can_be_read_two_ways_are_not_guessed(tmp_path, spelling, ord
     with pytest.raises(qf.DataError, match="The time 't' holds"):
         value(read(tmp_path, text))
     assert list(read(tmp_path, text, dates=order)["t"]) == list(log["t"])
+
+
+@pytest.mark.parametrize(
+    "cells", [["01-01-15", "02-02-45"], ["1-13-01", "1-14-02"], ["25/12/55", "13/01/60"]]
+)
+def test_ids_and_years_of_unknown_century_are_dates_only_if_asked(tmp_path, cells):
+    assert list(read(tmp_path, "\n".join(["v", *cells]))["v"]) == cells
+    assert read(tmp_path, "v\n25/12/24\n", dates="dmy")["v"][0] == pd.Timestamp("2024-12-25")
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("x\n1,5\n2,25\n3\n", {"x": [1.5, 2.25, 3]}),
+        ("x\n1.234\n", {"x": [1.234]}),
+        ("id;weight, kg\n1;70,5\n2;80,5\n", {"id": [1, 2], "weight, kg": [70.5, 80.5]}),
+        ("0,1\n2,3\n", {"0": [2], "1": [3]}),
+        (
+            "grade,age\nlow,40\nhigh,50\nhigh,51\naverage,60\n",
+            {"grade": ["low", "high", "high", "average"], "age": [40, 50, 51, 60]},
+        ),
+    ],
+)
+def test_small_files(tmp_path, text, columns):
+    assert read(tmp_path, text).to_dict("list") == columns
+
+
+@pytest.mark.parametrize("last", ["Total,141,6", "Average,47,2", "Total,,5", "Median,50,2"])
+def test_a_summary_below_a_column_of_labels_is_refused(tmp_path, last):
+    with pytest.raises(qf.DataError, match="Line 5 is a note or summarises"):
+        read(tmp_path, f"grade,age,x\nlow,40,1\nhigh,50,2\nhigh,51,3\n{last}\n")
+
+
+def test_a_row_with_notes_beside_it_is_not_the_header(tmp_path):
+    with pytest.raises(qf.DataError, match=r"Line 3 has 6 cells, but the header \(line 1\)"):
+        read(tmp_path, "id,x,y,,,\n1,2,3,,,\n2,3,4,,checked,May\n3,4,5,,,\n")
+
+
+def test_a_path_may_start_at_home(tmp_path, monkeypatch):
+    expected = read(tmp_path, CLEAN)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    pd.testing.assert_frame_equal(qf.read_data("~/data.csv"), expected)
 
 
 MODEL = """

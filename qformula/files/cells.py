@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -39,13 +39,20 @@ class Source:
 
 
 class Missing:
-    """The codes for a missing value. One that is a number matches however it is written."""
+    """The codes for a missing value. A number or a date matches however it is stored."""
 
     def __init__(self, codes: Any) -> None:
+        self.by_column: Mapping[Any, Any] = {}
+        if isinstance(codes, Mapping):
+            self.by_column, codes = codes, ()
         listed = codes if isinstance(codes, Iterable) and not isinstance(codes, str) else [codes]
         given = [tidy(label(code)) for code in listed if code is not None]
         self.texts = {*_MISSING, *given}
         self.numbers = [number for code in given if (number := _number(code)) is not None]
+        self.dates = [day for code in given if (day := _date(code)) is not None]
+
+    def within(self, column: str) -> "Missing":
+        return Missing(self.by_column[column]) if column in self.by_column else self
 
     def matches(self, text: str) -> bool:
         return text in self.texts or (bool(self.numbers) and _number(text) in self.numbers)
@@ -63,14 +70,15 @@ def typed_columns(
     columns: dict[str, Any] = {}
     undecided, shown = [], set()
     for name, values in source.columns:
+        absent = missing.within(name)
         if isinstance(values.dtype, pd.CategoricalDtype):
-            columns[name] = _factor(pd.Series(values), missing)
+            columns[name] = _factor(pd.Series(values), absent)
         elif values.dtype.kind in "iuf":
-            columns[name] = _widened(np.asarray(values), missing)
+            columns[name] = _widened(np.asarray(values), absent)
         elif values.dtype.kind != "O":
-            columns[name] = pd.Series(values)
+            columns[name] = _without_dates(pd.Series(values), absent)
         else:
-            cells = _Cells(name, np.asarray(values, dtype=object), missing)
+            cells = _Cells(name, np.asarray(values, dtype=object), absent)
             marks = [mark for mark in decimal or ".," if cells.are_numbers(mark)]
             if len(marks) == 1:
                 shown.add(marks[0])
@@ -131,6 +139,8 @@ class _Cells:
         """Truth values, dates, or else text."""
         texts = pd.Series([label(cell) for cell in self.distinct], dtype=object)
         texts = texts[np.array([not self.missing.matches(text) for text in texts], dtype=bool)]
+        if self.missing.dates:
+            texts = texts[np.array([_date(t) not in self.missing.dates for t in texts], dtype=bool)]
         values: Any = None
         if all(text.casefold() in ("true", "false") for text in texts):
             values = (texts.str.casefold() == "true").astype("boolean")
@@ -143,7 +153,7 @@ class _Cells:
             spread = np.full(len(self.distinct) + 1, None)
             spread[texts.index] = texts
             return pd.Series(spread[self.codes])
-        column = values.reindex(self.codes).reset_index(drop=True)
+        column = _without_dates(values, self.missing).reindex(self.codes).reset_index(drop=True)
         return column.astype(bool) if column.dtype == "boolean" and not column.hasnans else column
 
 
@@ -177,6 +187,20 @@ def _number(text: str) -> float | None:
     """One cell as a number, with either mark taken as the decimal one."""
     plain = text.replace(",", ".") + "\0"
     return float(_floats(plain, ".")[0]) if _COLUMN["."].fullmatch(plain) else None
+
+
+def _date(text: str) -> datetime | None:
+    """One cell as a date, if it is written as 2024-03-01 is."""
+    with suppress(ValueError):
+        return datetime.fromisoformat(text) if "-" in text else None
+    return None
+
+
+def _without_dates(column: pd.Series, missing: Missing) -> pd.Series:
+    if column.dtype.kind != "M" or not missing.dates:
+        return column
+    # As objects, since before pandas 3 a code such as 9999-12-31 fits in no column of dates.
+    return column.mask(column.dt.tz_localize(None).astype(object).isin(missing.dates))
 
 
 def _widened(values: np.ndarray, missing: Missing) -> pd.Series:

@@ -1,7 +1,7 @@
 """A data file of any format, as a frame."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from os import PathLike
@@ -63,7 +63,7 @@ def read_data(
     separator: str | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
-    missing: Iterable[str | float] | str | float = (),
+    missing: Iterable[str | float] | str | float | Mapping[str, Any] = (),
     dates: str | None = None,
     sheet: str | None = None,
     footer: int | None = None,
@@ -88,10 +88,12 @@ def read_data(
     encoding
         Of a text file, if not UTF-8; or of a SAS, SPSS or Stata file that misstates its own.
     missing
-        More codes or value labels that mean missing, such as ``[-99, "Refused"]``.
+        More codes or value labels that mean missing in every column, such as ``[-99, "Refused"]``;
+        or each column's own, such as ``{"age": 999, "pain": [8, 9]}``.
     dates
         ``"dmy"``, ``"mdy"`` or ``"ymd"``, for dates such as ``01/02/2024``. Those that could be
-        read in two ways are otherwise left as text.
+        read in two ways are otherwise left as text, and so are the likes of ``01-13-24``, which
+        may be ids.
     sheet
         The name of a workbook's sheet. Needed only when several hold tables.
     footer
@@ -114,18 +116,21 @@ def read_data(
         "codes": None if codes is False else codes, "catalog": catalog,
     }  # fmt: skip
     options = {name: value for name, value in given.items() if value is not None}
+    file = Path(path).expanduser()
     with located(str(path)):
         _check(decimal, dates, options)
-        kind = _format(Path(path))
+        kind = _format(file)
         if foreign := [name for name in options if name not in kind.options]:
             raise DataError(
                 f"The {foreign[0]} option does not apply to this file, which is {kind.name}. Leave"
                 " it out."
             )
-        source, absent = kind.read(Path(path), **options), Missing(missing)
+        source, absent = kind.read(file, **options), Missing(missing)
         columns = typed_columns(source, absent, decimal, dates)
+        for name in absent.by_column:
+            require_choice("column in missing", name, columns)
         for name in columns.keys() & source.labels.keys():
-            columns[name] = labelled(columns[name], source.labels[name], absent)
+            columns[name] = labelled(columns[name], source.labels[name], absent.within(name))
         frame = pd.DataFrame(columns, copy=False)
         if frame.empty:
             raise DataError("The file needs at least one row of data.")

@@ -25,6 +25,9 @@ def read_dates(texts: pd.Series, order: str | None) -> pd.Series | None:
     if not all(map(_DATE.match, texts)):
         return None
     parts = texts.str.extract(_DATE)
+    # 01-13-45 may be an id, or a birth in either century. A time of day shows that it is neither.
+    if order is None and (parts[2].str.len() == 2).any() and parts[3].isna().all():
+        return None
     codes, days = pd.factorize(parts[0] + " " + parts[1] + " " + parts[2])
     fitting = [
         found for o in ORDERS if (found := _days(days, o)) is not None and order in (o, None)

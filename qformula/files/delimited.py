@@ -56,11 +56,15 @@ def _lines(file: Iterable[str]) -> Iterator[str]:
         yield line
 
 
-def _regularity(lines: list[str], separator: str) -> tuple[bool, float, int]:
-    """The true separator splits the header too, and the most lines into equally many cells."""
+def _regularity(lines: list[str], separator: str) -> tuple[bool, float, int, bool]:
+    """The true separator splits a header of names, and the most lines into equally many cells.
+
+    A comma loses a tie, since it is also found in names and numbers.
+    """
     rows = [row for row in csv.reader(lines, delimiter=separator) if filled(row)]
     width, count = max(Counter(map(len, rows)).items(), key=lambda pair: pair[::-1], default=(0, 0))
-    return width > 1, count / max(len(rows), 1), width
+    splits = width > 1 and any(c.isalpha() for row in rows if len(row) > 1 for c in "".join(row))
+    return splits, count / max(len(rows), 1), width, splits and separator != ","
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[Row]:

@@ -11,6 +11,8 @@ from qformula.files.cells import Source
 
 _LAST_ROWS = 8
 _CHANCE = 1e-5  # of a person's row looking as much like a summary
+_CHANCE_IF_WORDED = 0.1
+_LEVELS = ("total", "average")  # also a kind of operation, and a grade
 _SUMMARY = re.compile(
     r"(?i)\W*((grand |sub|column )?totals?|sums?|means?|averages?|avg|medians?|overall|count"
     r"|gesamt|summe|mittelwert|moyenne|totaal|totale)\W*(\(.*\))?"
@@ -25,7 +27,7 @@ def refuse_footers(frame: pd.DataFrame, source: Source) -> None:
     for row in (*range(max(3, n - _LAST_ROWS), n), 0):
         cells, others = frame.iloc[row], frame.iloc[:row] if row else frame.iloc[1:]
         with np.errstate(all="ignore"):  # a sum may overflow
-            found = _is_worded(cells, others) or _is_computed(cells, others)
+            found = _is_worded(cells, others) or _chance_of_row(cells, others) < _CHANCE
         if found:
             leave = f", or leave it out by giving {n - row} as the footer option" if row else ""
             raise DataError(
@@ -42,20 +44,25 @@ def _is_worded(cells: pd.Series, others: pd.DataFrame) -> bool:
         return False
     column = others[given.index[0]]
     if _SUMMARY.fullmatch(text):
-        return not (column == text).any()
+        if (column == text).any():
+            return False
+        complete = not (cells.isna() & others.notna().all()).any()
+        if text.casefold() in _LEVELS and complete and column.dropna().duplicated().any():
+            return _chance_of_row(cells, others) < _CHANCE_IF_WORDED
+        return True
     alone = len(given) == 1 and len(cells) > 2 and " " in text
     return alone and not any(" " in str(cell) for cell in column.dropna().unique())
 
 
-def _is_computed(cells: pd.Series, others: pd.DataFrame) -> bool:
-    """Most of its numbers are their column's sum or mean, as no person's would be by chance."""
+def _chance_of_row(cells: pd.Series, others: pd.DataFrame) -> float:
+    """If most of its numbers are their column's sum or mean, how often a person's would be."""
     numeric = [name for name in cells.dropna().index if others[name].dtype.kind in "iuf"]
     chances = [_chance(float(cells[name]), others[name].to_numpy(float)) for name in numeric]
     matched = [chance for chance in chances if chance is not None]
     if not matched or 2 * len(matched) < len(chances):
-        return False
+        return 1
     blanks = [_share(others[name].isna().to_numpy()) for name in cells.index[cells.isna()]]
-    return bool(np.prod(matched) * min(blanks, default=1) < _CHANCE)
+    return float(np.prod(matched) * min(blanks, default=1))
 
 
 def _chance(value: float, column: Floats) -> float | None:

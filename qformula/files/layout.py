@@ -28,10 +28,7 @@ class Layout:
         sample = list(islice(rows, SAMPLE_ROWS))
         if not sample:
             raise DataError(_EMPTY)
-        # A title fills a cell or two. The header fills about as many as the fullest row does.
-        counts = [filled(cells) for _, cells in sample]
-        enough = max(max(counts) - 1, min(2, max(counts)))
-        start = next(i for i, count in enumerate(counts) if count >= enough)
+        start = _header_row([cells for _, cells in sample])
         titles = (" ".join(filter(None, _texts(cells))) for _, cells in sample[:start])
         self.provenance = next((title for title in titles if "simulated" in title.casefold()), "")
         number, cells = sample[start]
@@ -74,6 +71,18 @@ class Layout:
                     name += "_"
             if name:
                 yield name, np.array(cells, dtype=object)
+
+
+def _header_row(rows: Sequence[Sequence[Any]]) -> int:
+    """A title fills a cell or two. The header fills about as many as the fullest row does or, where
+    that row has notes beside it, every column that most rows fill."""
+    used = [{j for j, text in enumerate(_texts(cells)) if text} for cells in rows]
+    fullest = max(map(len, used))
+    enough = max(fullest - 1, min(2, fullest))
+    usual = {j for j, count in Counter(chain(*used)).items() if 2 * count > len(rows)}
+    return next(
+        i for i, own in enumerate(used) if len(own) >= enough or (len(usual) > 2 and own >= usual)
+    )
 
 
 def filled(cells: Iterable[Any]) -> int:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from qformula import limits
@@ -58,7 +59,7 @@ class ModelFile:
 
 def read_model(path: str | PathLike[str]) -> ModelFile:
     with located(str(path)):
-        with opened(path) as file:
+        with opened(Path(path).expanduser()) as file:
             text = file.read(limits.MODEL_CHARACTERS + 2).removeprefix("\ufeff")
         options = _contents(text)
         if not isinstance(provenance := options.pop("provenance", None), str | None):

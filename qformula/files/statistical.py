@@ -39,8 +39,8 @@ def read_statistical(
     labels = about.variable_value_labels
     if catalog is not None:
         with located(f"The catalog {catalog}"), parsing("SAS format"):
-            formats = _apart(library.read_sas7bcat, Path(catalog), options)[1].value_labels
-        labels = _formatted(about.original_variable_types, formats)
+            _, found = _apart(library.read_sas7bcat, Path(catalog).expanduser(), options)
+        labels = _formatted(about.original_variable_types, found.value_labels)
     if codes is True:
         labels = {}
     elif codes:
