@@ -400,6 +400,43 @@ def test_overviews_are_readable_and_labelled_and_draw_no_individuals(trial, fit,
             assert "simulated" in words(figure).casefold() and not marked(figure, "people")
 
 
+def test_an_overview_says_why_a_plot_is_missing(trial):
+    # The two medians are equal, though nobody's two values are.
+    data = trial.assign(u=np.resize([1, 2, 2, 3], 400), v=np.resize([2, 1, 3, 2], 400))
+    fit = qf.qlearn(qf.Stage("y ~ log(abs(u - v)) + A2 * x", "A2"), data)
+    figure = dict(plot.overview(fit))["Stage 1: the treatment's effect by x."]
+    assert "Not drawn" in words(figure) and "log(abs(u - v))" in words(figure)
+    assert_readable(figure)
+
+
+def test_a_control_character_is_drawn_as_its_code(trial):
+    data = trial.assign(A2=trial.A2.replace("talk", "ta\x07lk"))
+    figure = plot.flow(qf.qlearn(qf.Stage("y ~ A2", "A2"), data), ax=axes()).figure
+    assert_readable(figure)
+    assert r"A2 = ta\x07lk" in words(figure)
+
+
+def test_log_odds_are_called_so_beside_other_fits(trial):
+    fits = {
+        f: qf.qlearn(qf.Stage("event ~ A2", "A2", family=f), trial)
+        for f in ("gaussian", "binomial")
+    }
+    text = words(plot.coefficients(fits, ax=axes()))
+    assert "binomial: Stage 1 is in log odds." in text and text.count("log odds") == 1
+
+
+def test_options_may_be_any_sequence(trial):
+    fit = qf.qlearn(qf.Stage("y ~ B * x", "B"), trial)
+    for options, count in ((("q", "r"), 2), (["q", "r"], 2), ("q", 1)):
+        assert len(marked(plot.effect(fit, "x", options=options, ax=axes()), "band")) == count
+
+
+@pytest.mark.parametrize("name", plot.__all__)
+def test_a_misspelt_keyword_is_refused(name):
+    with pytest.raises(qf.QFormulaError, match="Unknown option 'axx'"):
+        getattr(plot, name)(axx=None)
+
+
 def test_an_overview_is_bounded():
     rng = np.random.default_rng(1)
     data = pd.DataFrame(rng.normal(size=(300, 61)), columns=["y", *(f"x{j}" for j in range(60))])

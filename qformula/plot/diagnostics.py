@@ -11,9 +11,11 @@ import pandas as pd
 from qformula.errors import QFormulaError
 from qformula.fit import Fit
 from qformula.formula.values import label
+from qformula.keywords import spell_checked
 from qformula.plot.estimates import FIGURES
 from qformula.plot.intervals import Row, forest, in_words, limits
 from qformula.plot.sheet import Sheet, line_style, points_style, require, sources
+from qformula.plot.sweeps import place_of
 from qformula.policy_value import Value
 from qformula.report.summary import method
 from qformula.results import residuals as regression
@@ -30,6 +32,7 @@ _SUBJECTS = 30  # with more, a histogram replaces their rows
 _BARS = {"color": "0.8", "edgecolor": "0.45", "linewidth": 0.5}
 
 
+@spell_checked
 def residuals(
     result: Fit | Value,
     stage: int | None = None,
@@ -116,6 +119,7 @@ def _bins(values: Any) -> Any:
     return np.linspace(low - pad, high + pad, min(50, int(np.sqrt(len(values)))) + 2)
 
 
+@spell_checked
 def bootstrap(
     fit: Fit, term: str, stage: int | None = None, *, branch: str | None = None, ax: Any = None
 ) -> Axes:
@@ -152,10 +156,11 @@ def bootstrap(
     if settings.cluster is not None and settings.interval != "double-bootstrap":
         notes.append("The draws are stretched to allow for the number of clusters.")
     notes += sources(record.trial.table.provenance)
-    title = f"{place(part.key[0], part.rule.model.branch)}: bootstrap distribution"
+    title = f"{place_of(part)}: bootstrap distribution"
     return sheet.finish(title, f"Coefficient of {term}", "Resamples", notes)
 
 
+@spell_checked
 def thresholds(
     estimators: str | Sequence[str] = ("hard-max", "soft-threshold"),
     *,

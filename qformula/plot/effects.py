@@ -7,12 +7,14 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from pandas.api.types import is_list_like
 
 from qformula.arrays import Ints, Mask
 from qformula.errors import QFormulaError, listing, located, suggestion
 from qformula.fit import Fit
 from qformula.formula.table import Table
 from qformula.formula.values import label
+from qformula.keywords import spell_checked
 from qformula.plot.intervals import Row, curves, forest
 from qformula.plot.sheet import Sheet, area_style, require
 from qformula.plot.sweeps import STEPS, assumptions, cell_edges, held, place_of, span
@@ -30,6 +32,7 @@ _FOOT = 0.07  # of the height, for the strip that shows the best option
 _UNDECIDED = -2
 
 
+@spell_checked
 def effect(
     fit: Fit,
     along: str,
@@ -73,7 +76,9 @@ def effect(
         figures = differences(part.rule, table, base, level)
         shown = [i for i, each in enumerate(figures) if not np.isnan(each).all()]
         if options is not None:
-            listed = options if isinstance(options, list) else [options]
+            factorial = len(model.options.treatments) > 1  # where a tuple is one option
+            several = isinstance(options, list) or (is_list_like(options) and not factorial)
+            listed = options if several else [options]
             shown = [i for i in (_option(model.options, o) for o in listed) if i in shown]
         if not shown:
             raise QFormulaError(

@@ -11,13 +11,14 @@ import pandas as pd
 from qformula.errors import QFormulaError, require_choice
 from qformula.fit import Fit, compare
 from qformula.formula.values import label
+from qformula.keywords import spell_checked
 from qformula.plot.intervals import Row, forest
 from qformula.plot.sheet import Sheet, require, sources
 from qformula.report.comparison import Comparison
+from qformula.report.frames import place_of_row
 from qformula.report.layout import Lines, Report, percent
-from qformula.report.summary import method
+from qformula.report.summary import method, scales
 from qformula.simulate.study import Study
-from qformula.trial.stage import place
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 FIGURES = ["estimate", "conf_low", "conf_high"]
 
 
+@spell_checked
 def coefficients(
     *fits: Fit | Comparison | Sequence[Fit] | Mapping[str, Fit],
     stage: int | None = None,
@@ -50,14 +52,8 @@ def coefficients(
     """
     given: Any = fits[0] if len(fits) == 1 else fits
     if isinstance(given, Fit):
-        record, table = given._record, given.tidy(stage)
-        notes = [f"Intervals: {method(given.settings)}", *sources(record.trial.table.provenance)]
-        for part in record.select(stage):
-            here, spec = place(part.key[0], part.rule.model.branch), part.rule.model.stage
-            if spec.learner is not None:
-                notes.insert(0, f"{here} is fitted by a learner, which has no coefficients.")
-            elif spec.family == "binomial":
-                notes.insert(0, f"{here} is in log odds.")
+        table, notes = given.tidy(stage), list(scales(given._record, stage))
+        notes += [f"Intervals: {method(given.settings)}", *sources(given.provenance)]
     else:
         if not isinstance(given, Comparison):
             named = _named(given, Fit, "coefficients() takes fits, or a comparison of them")
@@ -70,12 +66,20 @@ def coefficients(
     if terms is None:
         table = table[table["term"] != "Intercept"]
     rows = [
-        Row(row["term"], _figures(row), _place(row), row.get("method", ""), row["term"], "aliased")
+        Row(
+            row["term"],
+            _figures(row),
+            place_of_row(row),
+            row.get("method", ""),
+            row["term"],
+            "aliased",
+        )
         for row in table.to_dict("records")
     ]
     return forest(Sheet(ax), rows, "Coefficients", "Estimate", notes, rescale=rescale)
 
 
+@spell_checked
 def values(estimates: pd.DataFrame, *, ax: Any = None) -> Axes:
     """Regimes' values, or the effects and gains that compare them, with their intervals.
 
@@ -96,15 +100,21 @@ def values(estimates: pd.DataFrame, *, ax: Any = None) -> Axes:
         raise QFormulaError(f"{usage}.")
     records = estimates.to_dict("records")
     reference: float | None = 0
+    notes = []
     if "regime" not in columns:
         title, axis = "Main effects", "Difference in mean total reward"
         less = "{treatment}: {option} less {versus}"
         rows = [
-            Row(less.format_map({k: label(v) for k, v in row.items()}), _figures(row), _place(row))
+            Row(
+                less.format_map({k: label(v) for k, v in row.items()}),
+                _figures(row),
+                place_of_row(row),
+            )
             for row in records
         ]
     elif "quantity" in columns:
-        title, axis = "The learned rule", "Mean total reward, or gain in it"
+        title, axis = "The learned rule", "Mean total reward, or gain"
+        notes.append("A positive gain favours the learned rule.")
         headings = {"value": "Value", "gain over": "Gain over giving everyone"}
         rows = [
             Row(row["regime"], _figures(row), headings[row["quantity"]], unit=row["quantity"])
@@ -122,11 +132,12 @@ def values(estimates: pd.DataFrame, *, ax: Any = None) -> Axes:
             for row in records
         ]
     level = estimates.attrs.get("level")
-    notes = [f"Lines are {percent(level)} intervals."] if level else []
+    notes += [f"Lines are {percent(level)} intervals."] if level else []
     notes += sources(estimates.attrs.get("provenance", ""))
     return forest(Sheet(ax), rows, title, axis, notes, reference)
 
 
+@spell_checked
 def coverage(
     *studies: Any,
     stage: int | None = None,
@@ -169,7 +180,8 @@ def coverage(
     rows = []
     for row in table.to_dict("records"):
         shares = np.clip(row["coverage"] + np.array([0, -2, 2]) * row["coverage_mcse"], 0, 1)
-        rows.append(Row(row["term"], 100 * shares, _place(row), row["series"]))
+        here = place_of_row(row) if row["stage"] else ""
+        rows.append(Row(row["term"], 100 * shares, here, row["series"]))
     # Each term's rows go together, in the order in which stages and terms first appear.
     order = list(dict.fromkeys(key for r in rows for key in (r.heading, (r.heading, r.label))))
     rows.sort(key=lambda row: (order.index(row.heading), order.index((row.heading, row.label))))
@@ -208,13 +220,6 @@ def _selected(table: pd.DataFrame, stage: object, terms: Any) -> pd.DataFrame:
 
 def _figures(row: Mapping[str, Any]) -> list[float]:
     return [row[name] for name in FIGURES]
-
-
-def _place(row: Mapping[str, Any]) -> str:
-    branch = row.get("branch")
-    if not row["stage"]:
-        return ""
-    return place(row["stage"] - 1, branch if isinstance(branch, str) else None)
 
 
 def _lines(report: Report) -> list[str]:

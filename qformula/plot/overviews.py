@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from qformula.errors import QFormulaError
 from qformula.fit import Fit
+from qformula.keywords import spell_checked
 from qformula.plot.diagnostics import bootstrap, residuals
 from qformula.plot.effects import effect
 from qformula.plot.estimates import coefficients, values
 from qformula.plot.people import flow
 from qformula.plot.processes import blocks, logged_states, value_by_state
 from qformula.plot.rules import rule
-from qformula.plot.sheet import WITHOUT_PYPLOT, library, require
+from qformula.plot.sheet import WITHOUT_PYPLOT, Sheet, require
+from qformula.plot.sweeps import place_of
 from qformula.policy_learning import LearnedPolicy
 from qformula.policy_value import Value
 from qformula.report.comparison import Comparison
@@ -33,33 +34,38 @@ from qformula.values.estimates import Estimates
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+Drawable = Fit | Comparison | Estimates | Value | LearnedPolicy
 _FIGURES = 16
 _ROWS = 40  # in a forest plot
 _Plan = tuple[str, Callable[..., Any]]
 
 
+@spell_checked
 def overview(result: Any) -> list[tuple[str, Figure]]:
     """Up to 16 figures that suit a result, each with a caption. pyplot is not used.
+
+    One that cannot be drawn holds the reason instead.
 
     Parameters
     ----------
     result
         A fit, a comparison, regimes' values, a policy's value, SAVE's result or a learned policy.
     """
-    kinds = Fit | Comparison | Estimates | Value | LearnedPolicy
-    require(result, kinds, "overview() takes a fit, a comparison, values, or a learned policy")
-    library("figure")
-    figures = []
-    for caption, draw in _plans(result):
-        # Typical values can combine into a patient for whom the formula is undefined.
-        with suppress(QFormulaError):
-            figures.append((caption, draw(ax=WITHOUT_PYPLOT).figure))
-        if len(figures) == _FIGURES:
-            break
-    return figures
+    require(result, Drawable, "overview() takes a fit, a comparison, values, or a learned policy")
+    return [(caption, _drawn(draw).figure) for caption, draw in islice(_plans(result), _FIGURES)]
 
 
-def _plans(result: Fit | Comparison | Estimates | Value | LearnedPolicy) -> Iterator[_Plan]:
+def _drawn(draw: Callable[..., Any]) -> Any:
+    try:
+        return draw(ax=WITHOUT_PYPLOT)
+    except QFormulaError as refusal:
+        sheet = Sheet(WITHOUT_PYPLOT)
+        sheet.ax.set(xticks=[], yticks=[], frame_on=False)
+        why = "A plot makes up rows from typical values. Plot it yourself, with others in at=."
+        return sheet.finish("Not drawn", "", notes=[why, str(refusal)], height=0)
+
+
+def _plans(result: Drawable) -> Iterator[_Plan]:
     """The most useful come first, since a long list is cut short."""
     if isinstance(result, Fit):
         yield "The flow of people through the trial.", partial(flow, result)
@@ -102,8 +108,7 @@ def _coefficients(result: Fit | Comparison) -> Iterator[_Plan]:
 
 
 def _where(part: BranchRecord) -> tuple[str, dict[str, Any]]:
-    branch = part.rule.model.branch
-    return place(part.key[0], branch), {"stage": part.key[0] + 1, "branch": branch}
+    return place_of(part), {"stage": part.key[0] + 1, "branch": part.rule.model.branch}
 
 
 def _variables(fit: Fit, part: BranchRecord) -> list[str]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from qformula.errors import people
 from qformula.fit import Fit
+from qformula.keywords import spell_checked
 from qformula.plot.sheet import (
     LITERAL,
     SMALL,
@@ -36,6 +37,7 @@ class _Box:
     shade: str = "white"
 
 
+@spell_checked
 def flow(fit: Fit, *, ax: Any = None) -> Axes:
     """Who faced each decision, what they received, and who was fitted, predicted or dropped.
 

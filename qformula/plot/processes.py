@@ -9,6 +9,7 @@ import numpy as np
 
 from qformula.errors import QFormulaError
 from qformula.formula.values import label
+from qformula.keywords import spell_checked
 from qformula.plot.estimates import FIGURES
 from qformula.plot.intervals import Row, curves, forest
 from qformula.plot.sheet import Sheet, require, sources
@@ -32,6 +33,7 @@ def logged_states(result: Value) -> Sample:
     return Sample(sample.states.take(sample.moves.row), estimator.log.state.columns, design)
 
 
+@spell_checked
 def value_by_state(
     result: Value, along: Any, *, at: Mapping[str, Any] | None = None, ax: Any = None
 ) -> Axes:
@@ -82,6 +84,7 @@ def value_by_state(
     return sheet.finish(found.title, along, axis, notes)
 
 
+@spell_checked
 def blocks(
     result: SequentialValue, *, over: Any = None, weights: Any = None, ax: Any = None
 ) -> Axes:

@@ -13,6 +13,7 @@ from qformula.errors import QFormulaError, located
 from qformula.fit import Fit
 from qformula.formula.table import Table
 from qformula.formula.values import label
+from qformula.keywords import spell_checked
 from qformula.plot.sheet import (
     HEIGHT,
     LITERAL,
@@ -41,6 +42,7 @@ _BINS = 14
 _WORK = 3e7  # cells of design and resamples that a map may read, unless it would be too coarse
 
 
+@spell_checked
 def rule(
     result: Fit | LearnedPolicy,
     x: str,
@@ -178,6 +180,7 @@ def _frame(sheet: Sheet, across: Sweep, up: Sweep, height: float) -> float:
     ax, size = sheet.ax, sheet.font
     ax.set(xlim=span(across), ylim=span(up))
     ax.spines[:].set_visible(True)
+    ax.tick_params(pad=6)  # clear of the circles on the edge
     if not up.name:
         ax.set_yticks([])
     elif up.discrete:

@@ -11,6 +11,7 @@ from typing import Any
 
 from qformula.errors import QFormulaError
 from qformula.optional import need
+from qformula.report.cells import visible
 
 FONT, SMALL = 9.0, 8.0
 LINE = 1.25  # a line's height, in font sizes
@@ -59,7 +60,7 @@ def measure(text: str, size: float) -> float:
 def wrap(text: object, room: float, size: float = FONT, most: int = 8) -> str:
     """Text in at most `most` lines that fit the room. What is too long loses its middle, since
     names that share a beginning differ at the end."""
-    whole = " ".join(str(text).split())
+    whole = " ".join(visible(str(text)).split())
     columns = min(len(whole), int(room / size * 2.5)) or 1
     while True:
         lines = fill(whole, columns, break_on_hyphens=False).split("\n")

@@ -5,14 +5,13 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from qformula.report.cells import scale_of
-from qformula.report.frames import to_keep
+from qformula.report.frames import place_of_row, to_keep
 from qformula.report.layout import Exportable, Grid, Lines, Report, interval, number, percent
 from qformula.report.origin import fit_origin
 from qformula.report.shown import Summarised
-from qformula.report.summary import method
+from qformula.report.summary import method, scales
 from qformula.results.record import Record
 from qformula.results.tables import tidy
-from qformula.trial.stage import place
 
 _DISTINCTIONS = ("interval", "carry", "level", "multiplier", "pretest_level", "xi")
 
@@ -28,7 +27,7 @@ class Comparison(Summarised, Exportable):
         frame = frame.assign(order=order).sort_values(["stage", "order"], kind="stable")
         rest = [name for name in frames[0] if name not in (*keys, "method")]
         self._frame = frame[[*keys, "method", *rest]].reset_index(drop=True)
-        self._report = _report(self._frame, records)
+        self._report = _report(self._frame, records, stage)
         self._origins = {name: fit_origin(record) for name, record in records.items()}
 
     def tidy(self) -> pd.DataFrame:
@@ -54,7 +53,7 @@ def default_names(records: Sequence[Record]) -> list[str]:
     ]
 
 
-def _report(frame: pd.DataFrame, records: Mapping[str, Record]) -> Report:
+def _report(frame: pd.DataFrame, records: Mapping[str, Record], stage: object) -> Report:
     levels = {percent(record.settings.level) for record in records.values()}
     header = (
         "Variable",
@@ -65,8 +64,7 @@ def _report(frame: pd.DataFrame, records: Mapping[str, Record]) -> Report:
     rows: list[Sequence[str]] = []
     last_title = last_term = None
     for row in frame.to_dict("records"):
-        branch = row.get("branch")
-        title = place(row["stage"] - 1, branch if isinstance(branch, str) else None)
+        title = place_of_row(row)
         if title != last_title:
             rows.append((title,))
             last_title, last_term = title, None
@@ -77,6 +75,7 @@ def _report(frame: pd.DataFrame, records: Mapping[str, Record]) -> Report:
         last_term = row["term"]
     sources = sorted({record.trial.table.provenance for record in records.values()} - {""})
     notes = [f"{name}: {method(record.settings)}" for name, record in records.items()]
+    notes += [f"{name}: {line}" for name in records for line in scales(records[name], stage)]
     return Report(
         [Grid(header, rows, "<<>>"), Lines([*notes, *(f"Data: {s}" for s in sources)])],
         to_keep(frame, "; ".join(sources)),

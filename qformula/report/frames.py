@@ -1,6 +1,6 @@
 """Any frame of results, as a table to read and as numbers to keep."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from qformula.errors import QFormulaError
 from qformula.formula.values import label
 from qformula.report.cells import DIGITS, scale_of
 from qformula.report.layout import Grid, Lines, Report, interval, number, p_value, percent
+from qformula.trial.stage import place
 
 _FIGURES = ("estimate", "advantage", "std_error", "conf_low", "conf_high")
 _PLAIN = ["stage", "branch", "term", "role", "effect", "treatment", "option", "versus", "regime"]
@@ -31,9 +32,17 @@ def frame_report(frame: pd.DataFrame) -> Report:
         for name in ("stage", "assumes"):
             if shown[name].nunique(dropna=False) == 1:
                 notes.append(f"{_TITLES[name]}: {shown.pop(name).iloc[0]}")
+    if frame.attrs.get("adjust") == "bonferroni":
+        notes.append("The comparisons' intervals and p-values are Bonferroni-adjusted.")
     notes += [f"Data: {source}"] if source else []
     grid = frame_grid(shown, frame.attrs.get("level"))
     return Report([grid, Lines(notes)] if notes else [grid], to_keep(frame, source))
+
+
+def place_of_row(row: Mapping[str, Any]) -> str:
+    """The stage, and any branch, of a row of a tidy table."""
+    branch = row.get("branch")
+    return place(row["stage"] - 1, branch if isinstance(branch, str) else None)
 
 
 def to_keep(frame: pd.DataFrame, provenance: str | None) -> pd.DataFrame:
@@ -47,10 +56,11 @@ def to_keep(frame: pd.DataFrame, provenance: str | None) -> pd.DataFrame:
 def _flat(frame: pd.DataFrame) -> pd.DataFrame:
     """A copy with text for headers and for tuples, and with any informative index as columns."""
     table, index = pd.DataFrame(frame), frame.index
-    # A frame with a level is a table of estimates, whose row numbers mean nothing.
+    # Row numbers mean nothing in a table of estimates. In advice, they say who is meant.
+    estimates = "level" in frame.attrs and "advantage" not in frame
     numbered = index.names == [None] and (
         index.equals(pd.RangeIndex(len(index)))
-        or ("level" in frame.attrs and pd.api.types.is_integer_dtype(index))
+        or (estimates and pd.api.types.is_integer_dtype(index))
     )
     heading = frame.columns.names
     table = table.set_axis([_header(name, heading) for name in frame.columns], axis=1)
@@ -63,6 +73,8 @@ def _flat(frame: pd.DataFrame) -> pd.DataFrame:
     for name in table.columns[table.dtypes == np.dtype(object)]:
         cells = [_listed(cell) if isinstance(cell, tuple) else cell for cell in table[name]]
         table[name] = pd.Series(cells, dtype=object)
+    for name in table.select_dtypes("datetime"):  # as text, days have no 00:00:00
+        table[name] = table[name].astype(str).where(table[name].notna())
     return table
 
 

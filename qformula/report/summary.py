@@ -97,6 +97,16 @@ def _by_learner(learner: object) -> str:
     return f"Fitted by {one_line(learner)}, so there are no coefficients."
 
 
+def scales(record: Record, stage: object) -> Iterator[str]:
+    """Where coefficients are not differences in means, for a table or plot that holds only them."""
+    for part in record.select(stage):
+        here, spec = place(part.key[0], part.rule.model.branch), part.rule.model.stage
+        if spec.learner is not None:
+            yield f"{here} is fitted by a learner, which has no coefficients."
+        elif spec.family == "binomial":
+            yield f"{here} is in log odds."
+
+
 def method(settings: Settings) -> str:
     """The interval's method, in a phrase."""
     resamples = f"{settings.n_boot:,} resamples"
