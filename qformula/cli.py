@@ -121,8 +121,15 @@ def _add_results(command: argparse.ArgumentParser) -> Any:
         help="write the table to a .docx, .tex, .html, .md, .csv, .json or .txt file instead of"
         " printing it; may be repeated",
     )
-    group.add_argument("--digits", type=int, metavar="N", help="decimals to show (default: 4)")
+    group.add_argument("--digits", type=_digits, metavar="N", help="decimals to show (default: 4)")
     return group
+
+
+def _digits(text: str) -> int:
+    """Checked here, or the mistake would show only after a long fit."""
+    if not text.isdecimal() or int(text) > 15:
+        raise argparse.ArgumentTypeError(f"give a whole number from 0 to 15, not {text!r}.")
+    return int(text)
 
 
 def _add_reading(command: argparse.ArgumentParser) -> None:

@@ -218,3 +218,9 @@ def test_estimates_keep_their_notes_when_copied():
     regimes = qf.embedded_regimes(STAGES, TRIAL)
     for twin in (copy.deepcopy(regimes), pickle.loads(pickle.dumps(regimes))):
         assert repr(twin) == repr(regimes) and twin.differences().equals(regimes.differences())
+
+
+def test_bad_digits_are_refused_before_any_file_is_read(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", "absent.csv", "--model", "absent.toml", "--digits", "99"])
+    assert "from 0 to 15" in capsys.readouterr().err

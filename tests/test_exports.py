@@ -269,3 +269,20 @@ def test_plain_formats_need_no_optional_library(monkeypatch):
         assert "Intercept" in qf.export(FIT, format=format)
     with pytest.raises(qf.MissingLibraryError, match="pip install tabulate"):
         qf.export(FIT, format="markdown")
+
+
+def test_days_are_written_without_a_time():
+    frame = pd.DataFrame({"n": [1, 2], "seen": pd.to_datetime(["2024-03-01", None])})
+    assert qf.export(frame, format="csv") == "n,seen\n1,2024-03-01\n2,\n"
+
+
+def test_a_misspelt_option_of_a_summary_is_refused():
+    with pytest.raises(qf.QFormulaError, match="Did you mean 'digits'"):
+        FIT.summary().to_latex(digit=2)
+
+
+def test_a_table_says_its_level_and_adjustment_and_advice_keeps_its_rows():
+    table = pd.DataFrame({"advantage": [1.0], "conf_low": 0.0, "conf_high": 2.0}, index=[17])
+    table.attrs.update(level=0.9, adjust="bonferroni")
+    text = qf.export(table, format="text")
+    assert "90% interval" in text and "Bonferroni" in text and "17" in text

@@ -121,14 +121,25 @@ def test_methods_follow_the_model():
     early = qf.qlearn([replace(FIRST, learner=TREE), SECOND], DATA, carry="fitted")
     check(early, ["intervals start at stage 2"], ["bias-aware"])
     lab = study("plain", n=60, n_datasets=3, regret=False, rng=5)
-    check(lab, ["3 data sets of 60 people", "seed 5"], [])
+    check(lab, ["3 data sets of 60 people", "seed 5", "Q-learning", "hard-max", "HC3"], [])
+    options = {"estimator": "soft-threshold", "interval": "m-out-of-n", "n_boot": 40, "level": 0.9}
+    lab = study("plain", n=60, n_datasets=3, regret=False, carry="observed", **options)
+    check(lab, ["soft-threshold", "own residual", "90%", "40 resamples"], ["HC3"])
 
 
 def test_methods_count_everyone():
     data = DATA.assign(Y=DATA["Y"].mask(DATA.index < 7), R=(DATA.index >= 100).astype(int))
     stages = [FIRST, replace(SECOND, eligible="R == 0")]
-    counts = ["At stage 2, 93 of 100 eligible", "7 lacked a value", "20 people not eligible"]
-    check(qf.qlearn(stages, data), counts, ["staying"])
+    counts = [
+        "At stage 2, 93 of 100 eligible people (R == 0)",
+        "7 lacked the treatment or reward, and carried back their best predicted Q-value",
+        "20 people not eligible. Those not eligible carried back any observed reward",
+    ]
+    check(qf.qlearn(stages, data), counts, ["staying", "their group", "unknown"])
+    gaps = {"O2": [10, 11], "Y": [110, 111, 112], "R": [119]}
+    sparse = data.assign(**{name: data[name].mask(data.index.isin(gaps[name])) for name in gaps})
+    counts = ["2 could be given no Q-value", "3 who lacked them", "1 person of unknown eligibility"]
+    check(qf.qlearn(stages, sparse), counts, [])
     retained = qf.qlearn(stages, data, retention="~ A1")
     check(retained, ["chance of staying", "(~ A1)", "7 were represented by others' weights"], [])
 

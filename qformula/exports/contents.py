@@ -20,7 +20,7 @@ from qformula.process.iteration import Greedy
 from qformula.report.comparison import Comparison
 from qformula.report.frames import frame_report, to_keep
 from qformula.report.layout import Report
-from qformula.report.origin import Origin, described, fit_origin
+from qformula.report.origin import Origin, described, fit_origin, fit_settings
 from qformula.report.process import value_summary
 from qformula.report.shown import Summarised
 from qformula.report.summary import METHODS
@@ -145,7 +145,8 @@ def _study(result: Study) -> Contents:
         for s, branches in enumerate(as_branches(design.stages))
         for stage in branches
     ]
-    settings = {"scenario": design.name, "seed": result.seed}
+    settings = {"scenario": design.name, "method": result.settings.method}
+    settings |= fit_settings(result.settings)
     provenance, counts = f"simulated ({design.name})", result.glance().to_dict("records")
     return Contents(
         "Simulation study",

@@ -12,19 +12,14 @@ from qformula.errors import QFormulaError
 from qformula.exports import process_methods, trial_methods
 from qformula.exports.contents import contents, listed, versions
 from qformula.exports.references import cited
-from qformula.fit import Fit
 from qformula.formula.values import label
 from qformula.keywords import spell_checked
 from qformula.optional import need
-from qformula.plot import overview
-from qformula.policy_learning import LearnedPolicy
-from qformula.policy_value import Value
+from qformula.plot.overviews import Drawable, overview
 from qformula.report import html
 from qformula.report.cells import visible
-from qformula.report.comparison import Comparison
 from qformula.report.layout import Destination, Grid, Report, deliver
 from qformula.report.origin import Origin
-from qformula.values.estimates import Estimates
 
 _DPI = 192  # twice a screen's, for print
 _METHODS = {
@@ -125,7 +120,7 @@ def write_report(
     body = jinja2.Template(_BODY, autoescape=True, trim_blocks=True).render(
         title=title,
         sources=dict.fromkeys(visible(label) for each in found for label in each.sources),
-        source=source and visible(PureWindowsPath(source).name),  # which splits at / and at \
+        source=source and visible(PureWindowsPath(str(source)).name),  # which splits at / and at \
         parts=[
             {
                 "title": each.title,
@@ -164,8 +159,7 @@ def paragraph(origin: Origin) -> str:
 def _figures(result: Any) -> list[tuple[str, str, int]]:
     """Each plot's caption, its PNG in base 64, and its width on a screen."""
     found = []
-    drawn = isinstance(result, Fit | Comparison | Estimates | Value | LearnedPolicy)
-    for caption, figure in overview(result) if drawn else ():
+    for caption, figure in overview(result) if isinstance(result, Drawable) else ():
         image = BytesIO()
         figure.savefig(image, format="png", dpi=_DPI, metadata={"Software": None})
         width = round(figure.get_figwidth() * 96)

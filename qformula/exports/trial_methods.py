@@ -22,6 +22,7 @@ _VALUE_ESTIMATORS = {
     " normalised by their sum",
     "regression": "backward regression under the regime, which relies on the stages' models",
 }
+_IMPUTED = "carried back a value predicted from their group"
 _LEAVE_ONE_OUT = (
     "t intervals from the leave-one-out sandwich variance, with Satterthwaite's degrees of"
     " freedom, which take the weights as known"
@@ -51,6 +52,10 @@ def fit(origin: Origin) -> Iterator[str]:
     yield from _design(origin)
     yield from _counted(origin)
     yield from _intervals(origin)
+    if settings["interval"] == "m-out-of-n":
+        sizes = {row["stage"]: row["resample_size"] for row in origin.glance}
+        if each := [f"{m:,} at stage {s}" for s, m in sizes.items() if s > _last_learned(origin)]:
+            yield f"The resample size m was {', '.join(each)}."
 
 
 def _places(origin: Origin) -> list[str]:
@@ -100,10 +105,10 @@ def _carried(origin: Origin) -> Iterator[str]:
             )
     residual = ", plus their own residual where they had one" * (settings["carry"] == "observed")
     yield (
-        "Stages were fitted from last to first, and each person carried back their best fitted"
-        f" Q-value{shrunk}{residual}."
+        "Stages were fitted from last to first. Each person in a later stage's regression carried"
+        f" back their best fitted Q-value{shrunk}{residual}."
     )
-    if settings["estimator"] != "hard-max" and origin.facts["later_options"] > 2:
+    if settings["estimator"] != "hard-max" and origin.facts.get("later_options", 0) > 2:
         yield "That estimator's extension to more than two options is qformula's own."
 
 
@@ -141,27 +146,42 @@ def _propensity(entry: Mapping[str, Any]) -> str:
 def _counted(origin: Origin) -> Iterator[str]:
     left = "were represented by others' weights or " * ("retention" in origin.settings)
     outside = {}
-    for here, row in zip(_places(origin), origin.glance, strict=True):
+    for here, entry, row in zip(_places(origin), origin.model, origin.glance, strict=True):
+        who = f" ({entry['eligible']})" if "eligible" in entry and "(" not in here else ""
         others = {
-            "lacked a value and were given a predicted one": row["n_predicted"],
+            "lacked the treatment or reward, and carried back their best predicted Q-value": (
+                row["n_predicted"] - row["n_imputed"]
+            ),
+            f"could be given no Q-value, and {_IMPUTED}": row["n_imputed"],
             f"{left}were left out": row["n_dropped"],
         }
         yield (
-            f"At {here}, {row['n_fit']:,} of {row['n_eligible']:,} eligible people were in the"
-            f" regression{''.join(f'; {n:,} {fate}' for fate, n in others.items() if n)}."
+            f"At {here}, {row['n_fit']:,} of {row['n_eligible']:,} eligible people{who} were in"
+            f" the regression{''.join(f'; {n:,} {fate}' for fate, n in others.items() if n)}."
         )
-        outside[row["stage"]] = {
-            "not eligible": row["n_not_eligible"],
-            "of unknown eligibility": row["n_unknown"],
-        }
-    for stage, groups in outside.items():
+        outside[row["stage"]] = row
+    for stage, row in outside.items():
+        groups = {"not eligible": row["n_not_eligible"], "of unknown eligibility": row["n_unknown"]}
         if parts := [f"{people(n)} {kind}" for kind, n in groups.items() if n]:
             yield f"Stage {stage} had {' and '.join(parts)}."
+        if stage > 1 and row["n_not_eligible"]:
+            n = row["n_imputed_not_eligible"]
+            yield (
+                "Those not eligible carried back any observed reward and later stages' values"
+                + (f"; {n:,} who lacked them {_IMPUTED}." if n else ".")
+            )
+        if stage > 1 and row["n_unknown"]:
+            yield "Those of unknown eligibility were left out of the earlier stages too."
+
+
+def _last_learned(origin: Origin) -> int:
+    """The last stage that a learner fits, or 0."""
+    return max((entry["stage"] for entry in origin.model if "learner" in entry), default=0)
 
 
 def _intervals(origin: Origin) -> Iterator[str]:
     settings, last = origin.settings, origin.model[-1]["stage"]
-    learned = max((entry["stage"] for entry in origin.model if "learner" in entry), default=0)
+    learned = _last_learned(origin)
     if settings["interval"] is None or learned == last:
         yield "No intervals were computed."
         return
@@ -199,11 +219,9 @@ def _intervals(origin: Origin) -> Iterator[str]:
             " is qformula's own."
         )
     if settings["interval"] == "m-out-of-n":
-        sizes = {row["stage"]: row["resample_size"] for row in origin.glance}
         xi = settings["xi"]
         tuning = "xi chosen by a double bootstrap" if isinstance(xi, str) else f"xi = {xi:g}"
-        each = ", ".join(f"{m:,} at stage {s}" for s, m in sizes.items() if s > learned)
-        yield f"With {tuning}, m was {each}."
+        yield f"They were tuned with {tuning}."
 
 
 def learned_value(origin: Origin) -> Iterator[str]:
@@ -264,7 +282,10 @@ def study(origin: Origin) -> Iterator[str]:
         for row in origin.glance
     )
     yield (
-        f"The design's models were fitted to simulated trials (seed {origin.settings['seed']}):"
-        f" {sizes}. Bias, variance, coverage and power are over the data sets in which a term was"
-        " estimated. The study does not record which estimator and interval it was given."
+        f"The design's models were fitted by {_FITTERS[origin.settings['method']]} to simulated"
+        f" trials (seed {origin.settings['seed']}): {sizes}. Bias, variance, coverage and power are"
+        " over the data sets in which a term was estimated."
     )
+    if origin.model[-1]["stage"] > 1:
+        yield from _carried(origin)
+    yield from _intervals(origin)

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from qformula.errors import QFormulaError
+from qformula.keywords import spell_checked
 from qformula.report import html, latex, markdown, word
 from qformula.report.cells import Rounded, indent, scale_of, visible, widths
 from qformula.report.spreadsheet import as_csv
@@ -164,6 +165,7 @@ class Report(Exportable):
                 blocks = [Heading(str(caption)), *blocks]
         return replace(self, blocks=blocks)
 
+    @spell_checked
     def write(
         self,
         format: str,

@@ -67,8 +67,8 @@ def in_use(settings: Settings, *names: str) -> dict[str, Any]:
     return {name: values[name] for name in (*names, "level", *optional, "seed")}
 
 
-def fit_origin(record: Record) -> Origin:
-    settings = record.settings
+def fit_settings(settings: Settings) -> dict[str, Any]:
+    """Those that had an effect on a fit."""
     applies = {
         "estimator": True,
         "multiplier": settings.estimator in ("soft-threshold", "empirical-bayes"),
@@ -83,4 +83,9 @@ def fit_origin(record: Record) -> Origin:
     }
     used = in_use(settings, *(name for name in applies if applies[name]))
     used["carry"] = settings.carry or "fitted"
-    return trial_origin(settings.method, record.trial, used, glance(record).to_dict("records"))
+    return used
+
+
+def fit_origin(record: Record) -> Origin:
+    settings, counts = record.settings, glance(record).to_dict("records")
+    return trial_origin(settings.method, record.trial, fit_settings(settings), counts)

@@ -17,13 +17,13 @@ from qformula.engine.resampling import stream
 from qformula.errors import DataError, QFormulaError, require_choice
 from qformula.fit import Fit
 from qformula.qlearning import METHODS, OPTIONS
+from qformula.report.frames import place_of_row
 from qformula.report.layout import Block, Grid, Heading, Lines, Report, number
 from qformula.report.shown import Summarised
 from qformula.results.tables import coefficients
-from qformula.settings import require_count, require_jobs, seed_from
+from qformula.settings import Settings, require_count, require_jobs, seed_from
 from qformula.simulate.catalogue import scenario as look_up
 from qformula.simulate.trial import Scenario
-from qformula.trial.stage import place
 from qformula.workers import run_all
 
 Measures = Callable[[Fit], Mapping[str, float]]
@@ -35,10 +35,14 @@ class Study(Summarised):
     """How an analysis behaved. Each figure has its Monte Carlo standard error, in ``*_mcse``."""
 
     scenario: Scenario
-    seed: int
+    settings: Settings  # of every fit, but with the study's own seed
     _coefficients: pd.DataFrame
     _overall: pd.DataFrame
     refusals: Mapping[str, int]  # each message, and how many data sets it turned away
+
+    @property
+    def seed(self) -> int:
+        return self.settings.seed
 
     def tidy(self) -> pd.DataFrame:
         """A row per sample size and coefficient: bias, variance, MSE, coverage, width and power."""
@@ -70,8 +74,7 @@ def _grid(rows: pd.DataFrame) -> Grid:
     lines: list[tuple[str, ...]] = []
     title = None
     for row in rows.to_dict("records"):
-        branch = row.get("branch")
-        here = place(row["stage"] - 1, branch if isinstance(branch, str) else None)
+        here = place_of_row(row)
         lines += [] if here == title else [(title := here,)]
         shares = (
             "NA" if np.isnan(row[name]) else f"{row[name]:.1%} ({100 * row[f'{name}_mcse']:.1f})"
@@ -127,15 +130,14 @@ def study(
     require_choice("method", method, METHODS)
     if options.get("maximize", design.maximize) != design.maximize:
         raise QFormulaError("Set maximize= on the Scenario, since its truth depends on it.")
-    seed, truth = (
-        seed_from(rng),
-        design.truth(options.get("carry") or ("fitted" if method == "qlearn" else "observed")),
-    )
+    seed, options = seed_from(rng), {**design.options, **options}
+    carry = options.get("carry") or ("fitted" if method == "qlearn" else "observed")
+    given = {**OPTIONS, **options, "carry": carry}
+    settings = Settings(seed, method, **{name: given[name] for name in given if name != "rng"})
+    truth = design.truth(carry)
     branches = truth["branch"].fillna("") if "branch" in truth else [""] * len(truth)
     keys = list(zip(truth["stage"], branches, truth["term"], strict=True))
-    work = partial(
-        _repeat, design, method, {**design.options, **options}, keys, regret, measures, seed
-    )
+    work = partial(_repeat, design, method, options, keys, regret, measures, seed)
 
     tables, overall, refusals = [], [], Counter[str]()
     for size in sizes:
@@ -162,8 +164,8 @@ def study(
                 row[f"n_without_{name}"] = int(values.isna().sum())
         overall.append(row)
     table = pd.concat(tables, ignore_index=True)
-    table.attrs["level"] = {**OPTIONS, **design.options, **options}["level"]
-    return Study(design, seed, table, pd.DataFrame(overall), dict(refusals.most_common()))
+    table.attrs["level"] = settings.level
+    return Study(design, settings, table, pd.DataFrame(overall), dict(refusals.most_common()))
 
 
 def _repeat(
