@@ -286,3 +286,10 @@ def test_a_table_says_its_level_and_adjustment_and_advice_keeps_its_rows():
     table.attrs.update(level=0.9, adjust="bonferroni")
     text = qf.export(table, format="text")
     assert "90% interval" in text and "Bonferroni" in text and "17" in text
+
+
+def test_results_carry_their_adjustment_and_level_to_an_export():
+    data = DESIGN.generate(300, 2)
+    assert "Bonferroni" in qf.export(FIT.effects(1, adjust="bonferroni"), format="text")
+    assert "Bonferroni" not in qf.export(FIT.effects(1), format="text")
+    assert "95% interval" in qf.export(FIT.recommend(data, 1), format="text")

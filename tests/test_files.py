@@ -278,3 +278,18 @@ def test_a_header_in_another_letter_case_gives_the_same_summary(tmp_path, capsys
         printed.append(capsys.readouterr())
     assert printed[0].out == printed[1].out
     assert "reading the column 'x1' as 'X1'" in printed[1].err
+
+
+@pytest.mark.parametrize("label", ["1.0", "0.50"])
+def test_advice_is_the_same_when_a_label_is_alone_in_its_file(tmp_path, label):
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame({"y": rng.normal(size=90), "a": [0, 1] * 45, "g": [label, "b", "c"] * 30})
+    for stage in (
+        qf.Stage(f"y ~ a * I(g == '{label}')", "a"),
+        qf.Stage(f"y ~ a * I(g %in% c('{label}', 'b'))", "a"),
+        qf.Stage("y ~ a * I(g == 'b')", "a"),
+        qf.Stage("y ~ a", "a", eligible=f"g != '{label}'"),
+    ):
+        fit = qf.qlearn(stage, data)
+        alone = fit.predict(read(tmp_path, f"g\n{label}\n"))
+        pd.testing.assert_frame_equal(alone, fit.predict(data[:1]))

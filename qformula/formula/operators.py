@@ -85,10 +85,11 @@ def _comparable(left: Value, right: Value, *, ranked: bool) -> tuple[Floats, Flo
 
 def _spell_alike(value: Value, own: Factor, other: Factor) -> Factor:
     """Spell numbers and logicals as the labels that they meet: 1 as "1.0", TRUE as "TRUE"."""
-    if isinstance(value, Factor):
+    if isinstance(value, Factor) and not value.retyped:
         return own
     spelling = {_canonical(level): level for level in other.present()}
-    if own.present() and spelling and not any(map(_is_canonical_value, spelling)):
+    hopeless = spelling and not any(map(_is_canonical_value, spelling))
+    if own.present() and hopeless and not isinstance(value, Factor):
         raise DataError(
             f"it compares labels ({listing(other.present(), 4)}) with {own.present()[0]}, which"
             " never matches. Compare with one of the labels, in quotes."

@@ -242,6 +242,7 @@ def conform(column: Column, description: Mapping[str, Any], name: str) -> Column
             as_factor(column).led_by(description["levels"]),
             ordered=description["ordered"],
             text=kind == "text",
+            retyped=not isinstance(column, Factor),
         )
     if isinstance(column, Factor):
         stray = [

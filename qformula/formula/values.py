@@ -37,6 +37,7 @@ class Factor:
     contrasts: str | None = None
     reference: str | None = None
     labelled: bool = False  # a file's value labels, whose codes are not the levels' positions
+    retyped: bool = False  # labels in the fit, but numbers or logicals here, so spelt afresh
 
     def labels(self) -> np.ndarray:
         return np.array([*self.levels, None], dtype=object)[self.codes]

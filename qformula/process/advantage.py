@@ -186,7 +186,9 @@ class AdvisingPolicy(Rule):
         `not_ruled_out` lists the actions that may be best. The interval is wider where the log
         never shows an action nearby.
         """
-        return sourced(self._adviser.recommend(states(data)), self.provenance)
+        advice = self._adviser.recommend(states(data))
+        advice.attrs["level"] = self._adviser.level
+        return sourced(advice, self.provenance)
 
     def chances(self, table: Table) -> Floats:
         return self._adviser.greedy.chances(table)

@@ -67,10 +67,12 @@ def contrast(
         part.interval.uncertainty, rows, rows @ rule.coordinates, record.settings.level, family
     )
     names = [name or _describe(entry) for name, entry in named]
-    return stacked(
+    table = stacked(
         record,
         [(part, {"contrast": names, **columns, "assumes": [assumption(record, part)] * len(rows)})],
     )
+    table.attrs["adjust"] = adjust
+    return table
 
 
 def assumption(record: Record, part: BranchRecord) -> str:

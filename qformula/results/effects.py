@@ -75,7 +75,9 @@ def effects(
             **_figures(part, each, is_mean, scale, record.settings.level, family),
             "assumes": [assumes] * len(each),
         }))  # fmt: skip
-    return stacked(record, frames).infer_objects()
+    table = stacked(record, frames).infer_objects()
+    table.attrs["adjust"] = adjust
+    return table
 
 
 def _figures(

@@ -126,6 +126,7 @@ class StagedRule:
         s = stage_index(stage, len(self._rules))
         with located(place(s)):
             advice = recommend(self._rules[s], Table(data), self._level)
+        advice.attrs["level"] = self._level
         return sourced(advice, self.provenance)
 
 

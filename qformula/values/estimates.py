@@ -97,7 +97,7 @@ class Estimates(pd.DataFrame):
             "versus": [joint.names[a] for a, _ in pairs],
             **joint.figures(contrasts, family_size(adjust, len(pairs))),
         })  # fmt: skip
-        frame.attrs.update(self.attrs)
+        frame.attrs.update(self.attrs, adjust=adjust)
         return frame
 
     def overall_test(self) -> pd.DataFrame:
