@@ -39,6 +39,9 @@ class Process:
     terminal_marks
         Whether such a row is the terminal ``"state"``, where nothing is decided, or the last
         ``"transition"``, whose reward counts. Needed only if the log could mean either.
+    endings_recorded
+        ``"always"`` if a terminal state is recorded even when its visit is missed, as deaths often
+        are; ``"at visits"`` if it can be missed like any row. Needed only if the log cannot tell.
     options
         The allowed actions: a list, or ``{condition: list}``. By default, those in the log.
     step
@@ -56,6 +59,7 @@ class Process:
     id: str | None = None
     terminal: str | None = None
     terminal_marks: str | None = None
+    endings_recorded: str | None = None
     options: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None
     step: Any = None
     functions: Functions = field(default_factory=dict, repr=False)
@@ -78,6 +82,8 @@ class Process:
             )
         if self.terminal_marks is not None:
             require_choice("terminal_marks", self.terminal_marks, ("state", "transition"))
+        if self.endings_recorded is not None:
+            require_choice("endings_recorded", self.endings_recorded, ("always", "at visits"))
         # A stage checks and copies the parts that the two horizons share.
         stage = Stage(self.formula, self.treatment, options=self.options, functions=self.functions)
         object.__setattr__(self, "options", stage.options)
