@@ -12,13 +12,14 @@ import pandas as pd
 
 from qformula import limits
 from qformula.arrays import Ints
-from qformula.errors import DataError, QFormulaError, listing, located
+from qformula.errors import DataError, QFormulaError, listing, located, require_choice
 from qformula.formula.syntax import names, parse
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
 from qformula.process.blocks import Learner, Sealed, learn_block
 from qformula.process.fingerprint import Fingerprint, fingerprint
-from qformula.process.log import Log
+from qformula.process.log import Log, Piece
+from qformula.process.partitions import kind_of
 from qformula.process.policies import Policy, read_policy
 from qformula.process.queries import states
 from qformula.process.reading import read_log
@@ -104,10 +105,10 @@ class OnPolicyStudy(Summarised):
             frame.attrs = self._frame.attrs
             segment = np.r_[self._segment, np.full(len(new), number - 1)]
             _require_new(frame, segment, self._log)
-            log = read_log(self._process, frame, segment)
-            if not (is_new := _blocks(log, segment) == number - 1).any():
+            log = read_log(self._process, frame, segment, self._learner is not None)
+            if not (latest := log.split(_segments, number)[-1]).n:
                 raise DataError("It has no usable transition. A transition needs two rows.")
-            if fingerprint(self._log).is_in(log.select(is_new)):
+            if fingerprint(self._log).is_in(latest):
                 raise DataError(_REPEATS)
         policies = (*self._policies, self._next)
         return OnPolicyStudy(
@@ -120,11 +121,9 @@ class OnPolicyStudy(Summarised):
             raise QFormulaError(
                 "The first block only trains. Collect one under next_policy(), and add() it."
             )
-        block, title = (
-            _blocks(self._log, self._segment),
-            "Value of a learned policy (on-policy SAVE)",
-        )
-        return pool_blocks(self._log, block, self._policies, self._method, title)
+        parts = self._log.split(_segments, len(self._policies) + 1)
+        title = "Value of a learned policy (on-policy SAVE)"
+        return pool_blocks(self._log, parts, self._policies, self._method, title)
 
     def result(self) -> SequentialValue:
         """SAVE over the blocks so far. It judges the greedy policies, without their exploration."""
@@ -150,37 +149,26 @@ def _as_pandas(data: Any) -> pd.DataFrame:
     return frame
 
 
-def _blocks(log: Log, segment: Ints) -> Ints:
-    """Each transition's block. The frame's index is its row number."""
-    return segment[log.table.index.to_numpy()[log.moves.row]]
+def _segments(piece: Piece) -> Ints:
+    return piece.segment
 
 
 def _columns(log: Log) -> list[str]:
     process = log.process
     named = (process.id, process.time, process.treatment, *log.state.columns, *log.state.rewards)
     ending = names(parse(process.terminal)) if process.terminal else ()
-    return [name for name in dict.fromkeys((*named, *ending)) if name and name in log.table]
+    return [name for name in dict.fromkeys((*named, *ending)) if name and name in log.names]
 
 
 def _require_alike(old: pd.DataFrame, new: pd.DataFrame, log: Log) -> None:
     """Joined, 1 and True would be two actions, and numbers would be read as dates."""
     for name in _columns(log):
-        before, after = _kind(old[name]), _kind(new[name])
+        before, after = kind_of(old[name]), kind_of(new[name])
         if name != log.process.id and before and after and before != after:
             raise DataError(
                 f"Its column {name!r} holds {after}, where earlier blocks hold {before}. Code it"
                 " as they do."
             )
-
-
-def _kind(column: pd.Series) -> str | None:
-    cells = column.dropna().astype(object)
-    if cells.empty:
-        return None
-    kind = pd.api.types.infer_dtype(cells)
-    if kind in ("integer", "floating", "mixed-integer-float", "decimal"):
-        return "numbers"
-    return "TRUE or FALSE" if kind == "boolean" else "text or dates"
 
 
 def _require_new(frame: pd.DataFrame, segment: Ints, log: Log) -> None:
@@ -215,9 +203,8 @@ def start_on_policy(
     require_between("epsilon", epsilon, 0, 1, example=0.2)
     frame = _as_pandas(log)
     segment = np.zeros(len(frame), dtype=int)
-    return OnPolicyStudy(
-        process, settings, learner, epsilon, frame, segment, read_log(process, frame), ()
-    )
+    read = read_log(process, frame, whole=learner is not None)
+    return OnPolicyStudy(process, settings, learner, epsilon, frame, segment, read, ())
 
 
 def run_on_policy(
@@ -234,6 +221,8 @@ def run_on_policy(
     are `start_on_policy`'s.
     """
     require_count("n_blocks", n_blocks, 2, limits.BLOCKS)
+    for name in options:
+        require_choice("option", name, ("n_blocks", *(start_on_policy.__kwdefaults__ or ())))
     study = start_on_policy(process, log, **options)
     for _ in range(n_blocks - 1):
         study = study.add(simulator(study.next_policy()))

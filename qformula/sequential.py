@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from qformula.arrays import Ints
 from qformula.errors import located
 from qformula.policy_value import PolicyValue
 from qformula.process import queries
@@ -55,21 +54,20 @@ class SequentialValue(PolicyValue):
 
 
 def pool_blocks(
-    log: Log, block: Ints, policies: Sequence[Sealed], method: Method, title: str
+    log: Log, parts: Sequence[Log], policies: Sequence[Sealed], method: Method, title: str
 ) -> SequentialValue:
-    """Evaluate `policies[k]` on block k + 1, and pool. `block` numbers each transition's."""
-    parts = [log.select(block == k) for k in range(len(policies) + 1)]
+    """Evaluate `policies[k]` on the block `parts[k + 1]`, and pool."""
     side = solve_blocks(log, parts[1:], unsealed(policies, parts[1:], log), method)
     learned = tuple(policy.learned for policy in policies)
     layout = pd.DataFrame({
         "block": np.arange(len(parts)) + 1,
         "subjects": [part.n_subjects for part in parts],
-        "first_decision": [part.moves.step.min() + 1 for part in parts],
-        "last_decision": [part.moves.step.max() + 1 for part in parts],
+        "first_decision": [part.steps[0] + 1 for part in parts],
+        "last_decision": [part.steps[1] + 1 for part in parts],
         "transitions": [part.n for part in parts],
         "converged": pd.array([None, *(getattr(p, "converged", None) for p in learned)], "boolean"),
     })  # fmt: skip
-    estimator = Estimator(log, method, (side,), Overlap(log.select(block > 0)))
+    estimator = Estimator(log, method, (side,), Overlap(parts[1].through(parts[-1])))
     description = "learned for each block from the blocks before it"
     return SequentialValue(estimator, title, (description,), learned, layout)
 
@@ -103,10 +101,10 @@ def sequential_value(
         ``"published"`` gives the bases, weights and interval of Shi, Zhang, Lu and Song.
     """
     settings = Method(method, level, maximize)
-    read = read_log(process, log)
-    block = cut(read, default_shape(read) if blocks is None else blocks)
+    read = read_log(process, log, whole=learner is not None)
+    parts = cut(read, default_shape(read) if blocks is None else blocks)
     policies = []
-    for k in range(1, int(block.max()) + 1):
-        with located(f"Learning the policy for block {k + 1}"):
-            policies.append(learn_block(read.select(block < k), read, learner, settings))
-    return pool_blocks(read, block, policies, settings, "Value of a learned policy (SAVE)")
+    for k, latest in enumerate(parts[:-1]):
+        with located(f"Learning the policy for block {k + 2}"):
+            policies.append(learn_block(parts[0].through(latest), read, learner, settings))
+    return pool_blocks(read, parts, policies, settings, "Value of a learned policy (SAVE)")

@@ -27,8 +27,8 @@ def test_no_transition_bridges_a_gap_a_missing_cell_or_two_subjects():
         columns=["id", "t", "x", "action", "reward"],
     )  # fmt: skip
     read = read_log(replace(A.process(), formula="reward ~ action * x"), log[::-1])
-    assert read.moves.reward.tolist() == [1, 2, 8]
-    assert read.table["x"][read.moves.next_row].tolist() == [1, 2, 8]
+    assert read.sample.moves.reward.tolist() == [1, 2, 8]
+    assert read.sample.states["x"][read.sample.moves.next_row].tolist() == [1, 2, 8]
     assert read.initial["x"].tolist() == [0, 9]
     assert read.account.lost == {
         "lack an id or a time": 2,
@@ -59,7 +59,8 @@ def test_any_regular_clock_finds_the_same_gaps(stamp):
     log = LOG[LOG["t"] % 9 != 4]
     read = read_log(A.process(), log.assign(t=stamp(log["t"])))
     assert (
-        read.moves.reward.tolist() == log["reward"][(log["t"] % 9 != 3) & (log["t"] < 40)].tolist()
+        read.sample.moves.reward.tolist()
+        == log["reward"][(log["t"] % 9 != 3) & (log["t"] < 40)].tolist()
     )
 
 
@@ -244,7 +245,8 @@ def test_endings_are_not_lost_in_silence(log, marks, message):
 def test_endings_may_be_lost_as_often_as_other_transitions():
     rng = np.random.default_rng(1)
     log = EPISODES.assign(reward=EPISODES["reward"].mask(rng.random(len(DIED)) < 0.2))
-    found = qf.evaluate_policy(TABULAR.process(), log[rng.random(len(log)) > 0.2], 1)
+    process = replace(TABULAR.process(), endings_recorded="at visits")
+    found = qf.evaluate_policy(process, log[rng.random(len(log)) > 0.2], 1)
     (estimate, error, *_) = found.value(at={"state": 2}).iloc[0]
     assert abs(estimate - 420 / 37) < 3 * error
 
@@ -277,11 +279,22 @@ def test_a_function_may_return_a_dict_of_probabilities():
     pd.testing.assert_frame_equal(first, second)
 
 
-@pytest.mark.parametrize("always", [True, False])
-def test_missed_visits_do_not_change_the_rate_of_endings(always):
-    log = TABULAR.simulate(8000, 30, rng=1)
-    kept = (np.random.default_rng(0).random(len(log)) > 0.3) | (always & log["terminal"])
-    result = qf.evaluate_policy(TABULAR.process(), log[kept], 1)
+@pytest.mark.parametrize(
+    ("recorded", "dropout"), [("always", 0), ("always", 0.08), ("at visits", 0)]
+)
+def test_missed_visits_do_not_change_the_rate_of_endings(recorded, dropout):
+    log, process, rng = (
+        TABULAR.simulate(8000, 30, rng=1),
+        TABULAR.process(),
+        np.random.default_rng(0),
+    )
+    kept = (rng.random(len(log)) > 0.3) | ((recorded == "always") & log["terminal"])
+    log = log[kept & ~pd.Series(rng.random(len(log)) < dropout).groupby(log["id"]).cummax()]
+    if dropout or recorded != "always":  # either leaves subjects who stop without an ending
+        with pytest.raises(qf.DataError, match="cannot show whether endings.*endings_recorded="):
+            qf.evaluate_policy(process, log, 1)
+        process = replace(process, endings_recorded=recorded)
+    result = qf.evaluate_policy(process, log, 1)
     (estimate, error, *_) = result.value(at={"state": 2}).iloc[0]
-    assert abs(estimate - 420 / 37) < 3 * error < 0.2
-    assert ("Gaps are taken to hide" in repr(result)) != always
+    assert abs(estimate - 420 / 37) < 3 * error < 0.25
+    assert ("Gaps are taken to hide" in repr(result)) == (recorded == "at visits")

@@ -12,7 +12,7 @@ import pytest
 from scipy import stats
 
 import qformula as qf
-from qformula.process import basis
+from qformula.process import batches
 from qformula.process import log as logs
 from qformula.simulate import process_scenario, process_study
 
@@ -177,7 +177,7 @@ def test_chunks_change_nothing(monkeypatch):
 
     whole = run()
     monkeypatch.setattr(logs, "CHUNK", 257)
-    monkeypatch.setattr(basis, "_KEPT_NUMBERS", 0)
+    monkeypatch.setattr(batches, "_KEPT_NUMBERS", 0)
     np.testing.assert_allclose(run(), whole, rtol=1e-8)
 
 

@@ -7,16 +7,14 @@ phi is orthonormal over the log's states, so nothing depends on units or on the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import linalg
 
 from qformula import limits
-from qformula.arrays import Floats, Ints, Mask
+from qformula.arrays import Floats, Mask
 from qformula.engine.whitening import Whitening, whiten
 from qformula.errors import DataError, FormulaError
 from qformula.formula.design import Design, Part, learn
@@ -24,12 +22,11 @@ from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import deparse, names
 from qformula.formula.table import Table
 from qformula.formula.values import take
-from qformula.process.log import Log, Transitions
+from qformula.process.log import Log, Piece
 from qformula.trial.options import Options
 
 _TOLERANCE = 1e-9
 _FAR = 1e6  # standard deviations from zero
-_KEPT_NUMBERS = 8_000_000  # a smaller basis matrix is kept between passes
 
 Product = tuple[Part, ...]
 
@@ -74,14 +71,24 @@ class Basis:
             np.broadcast_to(self.pseudo_gram, (len(self.loadings), self.size, self.size))
         )
 
-    def __call__(self, table: Table) -> Floats:
-        """phi, (rows, L). NaN for a state that is incomplete, or that the log cannot identify."""
+    @cached_property
+    def transform(self) -> Floats:
+        """(L, L) upper triangular: phi = raw @ transform."""
+        return np.asfortranarray(self.whitening.transform)
+
+    def raw(self, table: Table) -> Floats:
+        """(rows, L) before whitening, which a product with a few slopes can do without."""
         centred = self.features(table)
         centred -= self.origin
-        phi = self.whitening.apply(centred)
-        if len(self.whitening.aliased):
-            phi[~self.whitening.identifies(centred)] = np.nan
-        return phi
+        centred[np.isnan(centred @ np.ones(len(self.origin)))] = np.nan
+        if not len(self.whitening.aliased):
+            return centred
+        centred[~self.whitening.identifies(centred)] = np.nan
+        return np.asfortranarray(centred[:, self.whitening.kept])
+
+    def __call__(self, table: Table) -> Floats:
+        """phi, (rows, L). NaN for a state that is incomplete, or that the log cannot identify."""
+        return times_triangle(self.raw(table), self.transform, overwrite=True)
 
     def combine(self, by_action: Floats) -> Floats:
         """From (options, L, L) sums over phi to the (p, p) sum over xi."""
@@ -92,6 +99,11 @@ class Basis:
         """The basis of a value function, which is the same whatever the action."""
         shape = (len(self.loadings), self.size, self.size)
         return replace(self, loadings=np.broadcast_to(np.eye(self.size), shape).copy())
+
+
+def times_triangle(matrix: Floats, upper: Floats, overwrite: bool = False) -> Floats:
+    """matrix @ upper, in half the operations."""
+    return np.asarray(linalg.blas.dtrmm(1, upper, matrix, side=1, overwrite_b=overwrite))
 
 
 def learn_design(log: Log, growth: float = 1, kind: str = "spline") -> Design:
@@ -143,8 +155,8 @@ def learn_basis(design: Design, log: Log) -> Basis:
     whitening = whiten(triangle, tolerance=_TOLERANCE)
     if len(whitening.aliased) and len(log.sample.moves) < log.n:
         # What the sample lacks, the rest of the log may have.
-        for chunk in log.chunks():
-            triangle = _triangle(np.vstack([triangle, features(chunk.states) - origin]))
+        for part in log.map(partial(_piece_triangle, features, origin), "Checking the basis"):
+            triangle = _triangle(np.vstack([triangle, part]))
         whitening = whiten(triangle, tolerance=_TOLERANCE)
     if log.n <= len(design.products):
         raise DataError(
@@ -200,52 +212,15 @@ def _triangle(matrix: Floats) -> Floats:
     return np.triu(packed[: matrix.shape[1]])
 
 
+def _piece_triangle(features: Features, origin: Floats, piece: Piece) -> Floats:
+    triangle = np.zeros((0, len(origin)))
+    for chunk in piece.chunks():
+        triangle = _triangle(np.vstack([triangle, features(chunk.states) - origin]))
+    return triangle
+
+
 def _span(columns: Floats) -> Floats:
     """An orthonormal basis of the columns' span."""
     norms = np.linalg.norm(columns, axis=0)
     q, r, _ = linalg.qr(columns / np.where(norms > 0, norms, 1), mode="economic", pivoting=True)
     return np.asarray(q[:, np.abs(np.diag(r)) > 1e-13])
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A chunk, with its basis evaluated."""
-
-    states: Table
-    moves: Transitions
-    phi: Floats  # (states, L)
-    groups: tuple[tuple[int, Ints, Floats], ...]  # an action, its transitions, and their phi
-
-    def taken(self, q: Floats) -> Floats:
-        """From (states, options) values to each transition's own."""
-        return q[self.moves.row, self.moves.action]
-
-
-class Batches:
-    """A log under a basis, for any number of passes."""
-
-    def __init__(self, basis: Basis, log: Log) -> None:
-        self.basis, self.log = basis, log
-        self._kept = list(self._evaluate()) if log.n * basis.size <= _KEPT_NUMBERS else None
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._evaluate() if self._kept is None else iter(self._kept)
-
-    def ignoring_actions(self) -> Batches:
-        other = copy(self)
-        other.basis = self.basis.ignoring_actions()
-        return other
-
-    def _evaluate(self) -> Iterator[Batch]:
-        for chunk in self.log.chunks():
-            phi, moves = self.basis(chunk.states), chunk.moves
-            if np.isnan(phi[:, 0]).any():
-                self.basis.features.design.require_known_levels(
-                    chunk.states, self.log.options.treatments
-                )
-                raise DataError(
-                    "The formula is missing for some actions. Define it for all of them."
-                )
-            members = (np.flatnonzero(moves.action == a) for a in range(len(self.basis.loadings)))
-            groups = tuple((a, k, phi[moves.row[k]]) for a, k in enumerate(members) if len(k))
-            yield Batch(chunk.states, moves, phi, groups)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from qformula.arrays import Floats
 from qformula.errors import DataError
-from qformula.process.basis import Basis, Batch, Batches
+from qformula.process.basis import Basis
+from qformula.process.batches import Batch, Batches, sweep
 from qformula.process.policies import Policy
 from qformula.process.spec import Method
+from qformula.process.store import add_up
 
 _RIDGE = 0.02  # pseudo-observations for each basis function, times (1 - discount)
 _SLIGHT = 1e-3  # of that, for a formula without a sieve, which has no empty corners to steady
@@ -33,11 +37,11 @@ class Solution:
 
     def targets(self, batch: Batch) -> Floats:
         """(transitions,): the reward plus the next state's discounted value."""
-        value = self.centre + ((batch.phi @ self.slopes) * self.policy(batch.states)).sum(axis=1)
+        value = self.centre + (batch.times(self.slopes) * self.policy(batch.states)).sum(axis=1)
         return batch.moves.reward + batch.moves.discount * value[batch.moves.next_row]
 
     def residuals(self, batch: Batch) -> Floats:
-        return self.targets(batch) - self.centre - batch.taken(batch.phi @ self.slopes)
+        return self.targets(batch) - self.centre - batch.taken(batch.times(self.slopes))
 
     def direction(self, loads: Floats) -> Floats:
         """How the scores move sum(loads * slopes). Both are (queries, options, L)."""
@@ -47,28 +51,33 @@ class Solution:
         )
 
 
-def solve(batches: Batches, policy: Policy, method: Method) -> Solution:
-    basis, log = batches.basis, batches.log
+def _sums(
+    basis: Basis, policy: Policy, centre: float, batches: Iterable[Batch]
+) -> tuple[Floats, Floats, Floats]:
+    """By action, sums of phi times: phi (L, L), the response (L,), and the next u (L, p)."""
     m, size, p = basis.loadings.shape
-    centre = log.rewards.centre
-    gram, moment = np.zeros((m, size, size)), np.zeros((m, size))
-    onward = np.zeros((m, size, p))
+    gram, moment, onward = np.zeros((m, size, size)), np.zeros((m, size)), np.zeros((m, size, p))
     for batch in batches:
         moves, chances = batch.moves, policy(batch.states)
         # Centred rewards make the ridge shrink towards a constant, not towards zero.
-        response = moves.reward - centre * (1 - moves.discount)
+        moment += batch.moments(moves.weight * (moves.reward - centre * (1 - moves.discount)), m)
+        gram += batch.gram(m)
         for a, members, phi in batch.groups:
-            weighted = phi * moves.weight[members, None] if log.account.reweighted else phi
-            gram[a] += weighted.T @ phi
-            moment[a] += response[members] @ weighted
             following = moves.next_row[members]
-            carried = chances[following] * moves.discount[members, None]
+            carried = chances[following] * (moves.weight * moves.discount)[members, None]
             for b in np.flatnonzero(carried.any(axis=0)):
                 k = np.flatnonzero(carried[:, b])
                 later = batch.phi[following[k]]
                 later *= carried[k, b, None]
-                onward[a] += (weighted[k].T @ later) @ basis.loadings[b]
+                onward[a] += (phi[k].T @ later) @ basis.loadings[b]
+    return gram, moment, onward
 
+
+def solve(batches: Batches, policy: Policy, method: Method) -> Solution:
+    basis, log = batches.basis, batches.log
+    p, centre = basis.loadings.shape[2], log.rewards.centre
+    sums = partial(_sums, basis, policy, centre)
+    gram, moment, onward = add_up(sweep(sums, [batches], "Solving for the value"))
     stacked = basis.loadings.reshape(-1, p)
     usual = _RIDGE * (1 - log.process.discount)
     strength = 1 if log.state.sieves else _SLIGHT

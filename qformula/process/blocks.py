@@ -12,13 +12,14 @@ import numpy as np
 import pandas as pd
 
 from qformula import limits
-from qformula.arrays import Floats, Ints
+from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import DataError, QFormulaError
 from qformula.formula.syntax import names, parse
-from qformula.process.basis import Batches, learn_basis, learn_design
+from qformula.process.basis import learn_basis, learn_design
+from qformula.process.batches import Batches
 from qformula.process.fingerprint import fingerprint
 from qformula.process.iteration import iterate
-from qformula.process.log import Log, periods_of
+from qformula.process.log import Log, Piece, Spans, periods_of
 from qformula.process.policies import Policy, read_policy, was_learned_from
 from qformula.process.spec import Method, Process
 from qformula.settings import require_count
@@ -35,8 +36,25 @@ def default_shape(log: Log) -> tuple[int, int]:
     return (2, 2) if count == 4 and log.n >= 20 * log.n_subjects else (count, 1)
 
 
-def cut(log: Log, shape: Any) -> Ints:
+@dataclass(frozen=True)
+class Cut:
     """Each transition's block, from 0: period by period, and group by group within a period."""
+
+    groups: int
+    spans: Spans
+    period: Ints  # of each span
+    first_ranks: dict[int, int]  # of each piece's first subject, by the piece's start
+
+    def __call__(self, piece: Piece) -> Ints:
+        subject, step = piece.moves.subject, piece.moves.step
+        rank = np.cumsum(np.diff(subject, prepend=subject[:1]) > 0)
+        # Subjects are dealt out in turn, since neighbouring ids often share a site.
+        group = (rank + self.first_ranks.get(piece.start, 0)) % self.groups
+        return np.asarray(self.period[self.spans(step)] * self.groups + group)
+
+
+def cut(log: Log, shape: Any) -> list[Log]:
+    """The log's blocks, in order."""
     if not isinstance(shape, tuple | list) or len(shape) != 2:
         raise QFormulaError(
             f"blocks must be (groups of subjects, periods), such as (2, 2); got {shape!r}."
@@ -49,16 +67,14 @@ def cut(log: Log, shape: Any) -> Ints:
         1 if groups > 1 else 2,
         max(2, limits.BLOCKS // groups),
     )
-    moves = log.moves
-    # Subjects are dealt out in turn, since neighbouring ids often share a site.
-    group = np.r_[0, np.cumsum(np.diff(moves.subject) > 0)] % groups
     # Periods change at the same step for everyone. Halving each subject's own follow-up would put
     # every ending in the last period.
-    period = periods_of(np.bincount(moves.step), periods)[moves.step]
-    block = period * groups + group
-    if not np.bincount(block, minlength=groups * periods).all():
+    period = periods_of(log.by_span, periods).astype(np.int16)
+    ranks = {x.start: rank for x, rank in zip(log.extents, log.first_ranks, strict=True)}
+    blocks = log.split(Cut(groups, log.spans, period, ranks), groups * periods)
+    if not all(block.n for block in blocks):
         raise DataError(f"blocks={tuple(shape)} leaves a block without transitions. Use fewer.")
-    return np.asarray(block)
+    return blocks
 
 
 def learn_block(training: Log, log: Log, learner: Learner | None, method: Method) -> Sealed:
@@ -81,20 +97,24 @@ def learn_block(training: Log, log: Log, learner: Learner | None, method: Method
 
 def _as_frame(training: Log) -> pd.DataFrame:
     """The transitions' rows. A row that only supplies a next state shows nothing else."""
-    process, moves = training.process, training.moves
-    rows = moves.rows()
-    if not training.account.marks_transition:
-        rows = np.union1d(rows, moves.row[moves.ends] + 1)
-    table = training.table.take(rows)
+    process, marks_transition = training.process, training.account.marks_transition
+    parts = list(training.map(_rows_of, "Gathering the earlier blocks"))
+    own, following, ends = (np.concatenate(column) for column in zip(*parts, strict=True))
+    rows = np.union1d(own, following if marks_transition else following + ends)
+    table = training.pieces.gather(rows)
     frame = table.frame(table.names).reset_index(drop=True)
     visible = {process.id, process.time, *training.state.columns}
-    if process.terminal and not training.account.marks_transition:
+    if process.terminal and not marks_transition:
         visible.update(names(parse(process.terminal)))
-    own = pd.Series(np.isin(rows, moves.row))
+    decided = pd.Series(np.isin(rows, own))
     for name in frame.columns.difference(list(visible - {None})):
-        frame[name] = frame[name].where(own)
-    frame.attrs["provenance"] = table.provenance
+        frame[name] = frame[name].where(decided)
+    frame.attrs["provenance"] = training.provenance
     return frame
+
+
+def _rows_of(piece: Piece) -> tuple[Ints, Ints, Mask]:
+    return piece.start + piece.moves.row, piece.start + piece.moves.next_row, piece.moves.ends
 
 
 @dataclass(frozen=True)

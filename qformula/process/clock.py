@@ -36,8 +36,9 @@ def stamps(times: pd.Series, name: str) -> tuple[np.ndarray, Mask, bool]:
     known = times.notna().to_numpy()
     dated = times.dtype.kind in "Mm"
     if dated:
-        elapsed = (times[known] - times.min()).astype("timedelta64[us]").to_numpy()
-        found = elapsed.astype(np.int64)
+        if times.dtype.kind == "M":
+            times = pd.to_datetime(times, utc=True, cache=False).dt.tz_localize(None)
+        found = times[known].to_numpy(f"{times.dtype.kind}8[us]").astype(np.int64)
     else:  # whole numbers stay whole: nanosecond stamps would collide as floats
         found = times[known].to_numpy(float if times.dtype.kind == "f" else np.int64)
     if np.isinf(found).any():
@@ -66,15 +67,24 @@ def _parsed(cells: pd.Series, name: str) -> pd.Series:
     return dates
 
 
-def find_step(lags: Floats, declared: Any, dated: bool, name: str) -> float:
-    """The time between decisions, from the `lags` between each subject's successive rows."""
+def on_grid(lags: Floats, least: float) -> bool:
+    return bool(np.allclose(lags / least, np.rint(lags / least)))
+
+
+def find_step(
+    lags: Floats, least: float, regular: bool, declared: Any, dated: bool, name: str
+) -> float:
+    """The time between decisions, from a sample of the `lags` between a subject's rows.
+
+    `least` is the least in the whole log, and `regular` says that all are on its grid.
+    """
     if declared is not None:
         return _declared_step(declared, dated)
     if not len(lags):
         return 1
-    least, usual = float(lags.min()), float(np.quantile(lags, 0.5, method="lower"))
+    usual = float(np.quantile(lags, 0.5, method="lower"))
     # On a regular grid the step is the grid's, even when most rows are missing.
-    if np.mean(lags < 1.001 * least) >= 0.1 and np.allclose(lags / least, np.rint(lags / least)):
+    if np.mean(lags < 1.001 * least) >= 0.1 and regular:
         return least
     if GAP * least <= usual:
         raise DataError(

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
-from qformula.arrays import Floats
+from qformula.arrays import Floats, Ints
+from qformula.process.batches import Batch, sweep
+from qformula.process.bellman import Solution
 from qformula.process.estimator import Side
-from qformula.process.log import Log, periods_of
+from qformula.process.log import Log, Spans, periods_of
 
 _PERIODS = 5
 
@@ -25,26 +29,42 @@ class Diagnostics:
     memory_p: float
 
 
+def _sums(
+    solution: Solution, spans: Spans, period: Ints, batches: Iterable[Batch]
+) -> tuple[int, Floats, Floats, Floats]:
+    """A piece's first subject; the residuals' powers by subject and by period; and their pairs."""
+    found = [(b.moves, solution.residuals(b) * b.moves.weight) for b in batches]
+    pairs = np.hstack([(e[:-1] * e[1:])[m.next_row[:-1] == m.row[1:]] for m, e in found])
+    subject, step, e = map(np.hstack, zip(*((m.subject, m.step, e) for m, e in found), strict=True))
+    return (
+        int(subject[0]),
+        np.array([np.bincount(subject - subject[0], e**k) for k in range(3)]),
+        np.array([np.bincount(period[spans(step)], e**k, _PERIODS) for k in range(3)]),
+        np.array([pairs.sum(), len(pairs)]),
+    )
+
+
 def diagnose(log: Log, side: Side) -> Diagnostics:
-    counts = np.bincount(np.concatenate([part.log.moves.step for part in side.batches]))
+    counts = np.sum([part.log.by_span for part in side.batches], axis=0)
     period = periods_of(counts, _PERIODS)
     subjects, periods = np.zeros((3, len(log.ids))), np.zeros((3, _PERIODS))
     products = np.zeros(2)
     for solution, batches in zip(side.solutions, side.batches, strict=True):
-        for batch in batches:
-            moves = batch.moves
-            e = solution.residuals(batch) * moves.weight
-            for power in range(3):
-                subjects[power] += np.bincount(moves.subject, e**power, len(log.ids))
-                periods[power] += np.bincount(period[moves.step], e**power, _PERIODS)
-            pairs = (e[:-1] * e[1:])[moves.next_row[:-1] == moves.row[1:]]
-            products += [pairs.sum(), len(pairs)]
+        sums = sweep(partial(_sums, solution, log.spans, period), [batches], "Checking residuals")
+        for first, by_subject, by_period, pairs in sums:
+            subjects[:, first : first + by_subject.shape[1]] += by_subject
+            periods += by_period
+            products += pairs
     n, _, squares = periods.sum(axis=1)
     # Without noise the residuals are rounding error, or the ridge's, and test nothing.
     noisy = squares / n > (1e-3 * max(log.rewards.sd, 1e-6 * abs(log.rewards.centre))) ** 2
     memory = products[0] / products[1] / (squares / n) if noisy and products[1] else np.nan
-    steps = [np.flatnonzero((period == k) & (counts > 0)) + 1 for k in range(_PERIODS)]
-    names = [(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0])) if len(s) else "" for s in steps]
+    width, last = log.spans.width, max(part.log.steps[1] for part in side.batches) + 1
+    names = []
+    for k in range(_PERIODS):
+        starts = np.flatnonzero((period == k) & (counts > 0)) * width
+        ends = (starts[0] + 1, min(starts[-1] + width, last)) if len(starts) else ()
+        names.append("-".join(map(str, dict.fromkeys(ends))))
     return Diagnostics(
         _means(subjects, log.ids),
         _means(periods, pd.Index(names, name="decisions")),

@@ -13,10 +13,10 @@ from operator import add
 import numpy as np
 
 from qformula.arrays import Floats, Ints, Mask
-from qformula.formula.evaluate import Evaluator
-from qformula.formula.syntax import names, parse
+from qformula.formula.syntax import parse
 from qformula.formula.table import Table
-from qformula.process.basis import Batches, learn_basis, learn_design
+from qformula.process.basis import learn_basis, learn_design
+from qformula.process.batches import Batches
 from qformula.process.bellman import Solution, solve
 from qformula.process.log import CHUNK, Log
 from qformula.process.overlap import Overlap, at_stake
@@ -90,9 +90,8 @@ class Estimator:
 
     @cached_property
     def clustered(self) -> bool:
-        subjects = {
-            int(s) for part in self.sides[0].batches for s in part.log.moves.subject[[0, -1]]
-        }
+        extents = [extent for part in self.sides[0].batches for extent in part.log.extents]
+        subjects = {subject for extent in extents for subject in extent.subjects}
         return len(subjects) > 1 and not self.method.published
 
     @cached_property
@@ -109,10 +108,9 @@ class Estimator:
         """Which rows hold a whole state that the log identifies, and that is not terminal."""
         known, process = np.ones(table.n, dtype=bool), self.log.process
         if process.terminal and not self.log.account.marks_transition:
-            condition, evaluator = parse(process.terminal), Evaluator(process.functions)
-            if all(name in table for name in names(condition) if name in self.log.table):
-                evaluator.condition(condition, self.log.table)  # summaries are the log's
-                known = evaluator.condition(condition, table) != 1
+            condition = parse(process.terminal)
+            if all(name in table for name in self.log.evaluator.columns_in(condition)):
+                known = self.log.evaluator.condition(condition, table) != 1
         features = {id(s.basis.features): s.basis for side in self.sides for s in side.solutions}
         for basis in features.values():
             basis.features.design.require_known_levels(

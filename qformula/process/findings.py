@@ -60,10 +60,10 @@ def outline(log: Log, method: Method, side: Side) -> Outline:
     return Outline(
         log.process,
         method,
-        log.table.provenance,
+        log.provenance,
         log.account,
         log.n,
-        int(log.moves.ends.sum()),
+        log.n_endings,
         len(log.ids),
         log.n_subjects,
         log.initial.n,

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from qformula.arrays import Floats, Ints, Mask
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.table import Table
-from qformula.process.basis import Basis, Batch, Batches
+from qformula.process.basis import Basis
+from qformula.process.batches import Batch, Batches, sweep
 from qformula.process.fingerprint import Fingerprint
 from qformula.process.policies import Rule
+from qformula.process.store import add_up
 from qformula.trial.options import Options
 
 _RIDGE = 0.1
@@ -47,11 +51,11 @@ class Greedy(Rule):
         available = self.open_to(table)
         if (stuck := ~available.any(axis=1)).any():
             available[stuck] = self.options.allowed(table, self.gate).T[stuck]
-        q = np.nan_to_num(self.basis(table) @ self.slopes)
+        q = np.nan_to_num(self.basis.raw(table) @ (self.basis.transform @ self.slopes))
         return np.eye(q.shape[1])[self.best(q, available)]
 
     def targets(self, batch: Batch) -> Floats:
-        q, following = batch.phi @ self.slopes, batch.moves.next_row
+        q, following = batch.times(self.slopes), batch.moves.next_row
         value = self.centre + q[following, self.best(q, self.open_to(batch.states))[following]]
         return batch.moves.reward + batch.moves.discount * value
 
@@ -76,15 +80,29 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
     gate, centre = Evaluator(log.process.functions), rewards.centre
     log.options.allowed(log.sample.states, gate)
     scale = max(rewards.sd, 1e-6 * abs(centre))  # a constant reward must converge too
-    reachable = [rewards.low, rewards.high, *([0] if log.moves.ends.any() else [])]
+    reachable = [rewards.low, rewards.high, *([0] if log.n_endings else [])]
     low, high = min(reachable) / (1 - discount), max(reachable) / (1 - discount)
 
-    gram, sums = np.zeros((m, size, size)), np.zeros((m, size))
-    for batch in batches:
-        for a, members, phi in batch.groups:
-            weighted = phi * batch.moves.weight[members, None] if log.account.reweighted else phi
-            gram[a] += weighted.T @ phi
-            sums[a] += batch.moves.weight[members] @ phi
+    options, shown = log.options, basis.features.shown
+
+    def totals(part: Iterable[Batch]) -> Sequence[Floats]:
+        return add_up(
+            (b.gram(m), b.moments(w := b.moves.weight, m), w @ b.moves.discount, w.sum())
+            for b in part
+        )
+
+    def moments(slopes: Floats, before: Floats, part: Iterable[Batch]) -> Floats:
+        moment = np.zeros((m, size))
+        for batch in part:
+            moves, both = batch.moves, batch.times(np.hstack([slopes, before]))
+            available = options.allowed(batch.states, gate).T & shown
+            best = _best(sign * both[:, m:], available, _TIE * scale)[moves.next_row]
+            onward = np.clip(centre + both[moves.next_row, best], low, high)
+            target = moves.weight * (moves.reward + moves.discount * onward - centre)
+            moment += batch.moments(target, m)
+        return moment
+
+    gram, sums, discounts, total = add_up(sweep(totals, [batches], "Learning"))
     stacked = basis.loadings.reshape(-1, p)
     inverse = np.linalg.inv(basis.combine(gram) + _RIDGE * basis.penalty)
 
@@ -96,18 +114,8 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
     most = max_iterations or max(200, int(20 / (1 - discount)))
     converged, count, stride, last = False, 0, 0.5, 0.0
     while count < most and not converged:
-        moment, discounts, total = np.zeros((m, size)), 0.0, 0.0
-        for batch in batches:
-            moves, both = batch.moves, batch.phi @ np.hstack([slopes, before])
-            available = log.options.allowed(batch.states, gate).T & basis.features.shown
-            best = _best(sign * both[:, m:], available, _TIE * scale)[moves.next_row]
-            onward = np.clip(centre + both[moves.next_row, best], low, high)
-            target = moves.weight * (moves.reward + moves.discount * onward - centre)
-            for a, members, phi in batch.groups:
-                moment[a] += target[members] @ phi
-            discounts += float(moves.weight @ moves.discount)
-            total += float(moves.weight.sum())
-        change = regress(moment) - slopes
+        parts = sweep(partial(moments, slopes, before), [batches], f"Learning, pass {count + 1}")
+        change = regress(sum(parts)) - slopes
         # The level of Q would creep to its limit at the discount's rate. Stepping part of the way
         # there at once moves no fixed point.
         rate = discounts / total

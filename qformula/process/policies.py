@@ -111,7 +111,7 @@ def read_policy(policy: Any, log: Log) -> Policy:
             " evaluate another policy and call its versus_behaviour()."
         )
     elif (node := _expression(policy, log)) is not None:
-        _require_in_state([name for name in names(node) if name in log.table], log)
+        _require_in_state([name for name in names(node) if name in log.names], log)
         description, wishes = str(policy), partial(_by_expression, node, evaluator, options)
         wishes(sample)  # summaries such as median(x) are fixed here, once
     else:
@@ -128,7 +128,7 @@ def was_learned_from(policy: Any, log: Log) -> bool:
     known = getattr(getattr(policy, "__self__", policy), "learned_from", None)
     if not isinstance(known, Fingerprint):
         return False
-    return all(name in log.table for name in known.columns) and known.is_in(log)
+    return all(name in log.initial for name in known.columns) and known.is_in(log)
 
 
 def behaviour(log: Log) -> Policy:
@@ -142,7 +142,7 @@ def _expression(policy: Any, log: Log) -> Node | None:
     if not isinstance(policy, str) or _position(policy, log.options) is not None:
         return None
     node = parse(policy)
-    return None if isinstance(node, Name) and node.name not in log.table else node
+    return None if isinstance(node, Name) and node.name not in log.names else node
 
 
 def _require_in_state(columns: Sequence[str], log: Log) -> None:

@@ -1,7 +1,11 @@
-"""From a data frame to a log: order the rows, link them, and account for every one."""
+"""From the user's data to a log: order the rows, link them, and account for every one."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,224 +15,292 @@ from qformula import limits
 from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import DataError, QFormulaError, listing
 from qformula.formula.evaluate import Evaluator
-from qformula.formula.syntax import deparse, parse
-from qformula.formula.table import Table, check_labels
-from qformula.formula.values import Factor, as_factor, is_missing, label
+from qformula.formula.syntax import Name, Node, deparse, names, parse
+from qformula.formula.table import Table
+from qformula.formula.values import as_factor, is_missing
 from qformula.process import clock, endings
-from qformula.process.log import Account, Log, Transitions
+from qformula.process.inspection import Inspection, inspect_log
+from qformula.process.levels import Examples, first_rows
+from qformula.process.log import Account, Log, Piece, Spans, Transitions
+from qformula.process.ordering import Ordered, Sheets, Stretch, join, order
+from qformula.process.partitions import Partitions
 from qformula.process.spec import Process
 from qformula.process.state import State, read_state, survey
-from qformula.process.totals import refuse_totals
-from qformula.trial.options import Options, find_options
+from qformula.process.store import Held
+
+_LABEL = "Linking the rows"
 
 
-def read_log(process: Process, data: Any, segment: Ints | None = None) -> Log:
-    """`segment` numbers separately collected parts of `data`, which no transition joins."""
+def read_log(process: Process, data: Any, segment: Ints | None = None, whole: bool = False) -> Log:
+    """Only the columns that the model needs are read, unless the log is wanted `whole`.
+
+    `segment` numbers separately collected parts of a frame, which no transition joins.
+    """
     if not isinstance(process, Process):
         raise QFormulaError(f"The first argument must be a Process, not {type(process).__name__}.")
-    whole = Table(data).snapshot()
-    if not whole.n:
-        raise DataError("The log has no rows.")
-    state = read_state(process, whole)
-    table, subject, ids, same, linked, elapsed, step_length = _ordered(process, whole, segment)
-    refuse_totals(process, state, table, subject, ids)
-    first = np.r_[True, subject[1:] != subject[:-1]]
-    step = np.arange(table.n) - np.maximum.accumulate(np.where(first, np.arange(table.n), 0))
+    source = Partitions(data)
+    header = source.header
+    state = read_state(process, header)
+    outcomes = [process.sides[0], *([parse(process.terminal)] if process.terminal else [])]
+    keys = [name for name in (process.id, process.time) if name is not None]
+    for name in keys:
+        header.take(np.arange(0)).series(name)  # a misspelt one is refused by name
+    evaluated = _columns(header, [*state.terms.variables, *outcomes])
+    modelled = _columns(header, [*state.terms.variables, *state.terms.removed])
+    needed = header.names if whole else list(dict.fromkeys((*keys, *evaluated, *modelled)))
+    ordered = order(process, *source.load(needed), segment)
 
-    evaluator = Evaluator(process.functions)
-    reward = evaluator.numbers(process.sides[0], table)
-    flag, is_last = np.zeros(table.n), False
-    if process.terminal is not None:
-        condition = parse(process.terminal)
-        flag = evaluator.condition(condition, table)
-        acted = ~is_missing(table[process.treatment]) & ~np.isnan(reward)
-        of_state = set(evaluator.columns_in(condition)) <= set(state.columns)
-        is_last = endings.marks_transition(process, flag == 1, acted, reward, of_state)
-        endings.require_events(process, flag, acted, same, is_last)
-    terminal = (flag == 1) & (not is_last)
-    live = np.flatnonzero(~terminal)
-    action, complete = np.full(table.n, -1), ~terminal
-    options, action[live] = _options(process, table, live)
-    complete[live], copies = survey(process, state, table.subset(live), len(options.values))
-    if not is_last:
-        complete &= ~np.isnan(flag)
-    complete, action = _check_allowed(options, evaluator, table, action, complete)
-
-    ends = flag == 1 if is_last else linked & np.roll(terminal, -1)
-    if process.terminal is not None:
-        closing = flag == 1 if is_last else same & np.roll(terminal, -1)
-        chosen = complete & (action >= 0) & (same | closing)
-        endings.require_kept(process, chosen, closing, ~linked & ~ends, np.isnan(reward))
-    continues = linked & np.roll(complete, -1)
-    lacking = listing(_lacking(state, table, ~complete & ~terminal, process.terminal))
-    reasons = {
-        "are terminal states": terminal,
-        "end a subject's follow-up": ~same & ~ends,
-        "come before a gap": ~linked & ~ends,
-        f"lack part of the state ({lacking})": ~complete,
-        f"lack the action ({process.treatment!r})": action < 0,
-        f"lack the reward ({deparse(process.sides[0])!r})": np.isnan(reward),
-        f"lack {process.terminal!r}": np.isnan(flag),
-        "lead to an incomplete state": ~continues & ~ends,
-    }
-    decided = complete & (action >= 0) & ~np.isnan(reward) & ~np.isnan(flag)
-    weight, may_hide = np.ones(table.n), False
-    if ends.any():
-        may_hide = not is_last and endings.gaps_may_hide(terminal, same, linked, elapsed)
-        at_risk = decided & ~ends & (is_last | (linked if may_hide else same))
-        weight[ends] = endings.ending_weights(step, at_risk, continues)[ends]
-        reasons["end an episode at a step where all that continue are lost"] = weight == 0
-    used, lost = np.ones(table.n, dtype=bool), {"lack an id or a time": whole.n - table.n}
-    for reason, rows in reasons.items():
-        lost[reason] = int((used & rows).sum())
-        used &= ~rows
-    lost = {reason: count for reason, count in lost.items() if count}
-    fates = "; ".join(f"{count:,} {reason}" for reason, count in lost.items())
-    if not used.any():
-        raise DataError(f"The log has no usable transition. Of its {whole.n:,} rows, {fates}.")
-    if (flag == 1).sum() >= endings.SEVERAL and not (used & ends).any():
-        raise DataError(
-            f"{process.terminal} holds in {(flag == 1).sum():,} rows, yet no usable transition ends"
-            f" an episode. Of the log's rows, {fates}. Complete each episode's last decision, or"
-            " check terminal_marks."
-        )
-
-    row = np.flatnonzero(used)
-    moves = Transitions(
-        row,
-        row + ~ends[row],
-        action[row],
-        reward[row],
-        np.where(ends[row], 0, float(process.discount)),
-        weight[row],
-        subject[row],
-        step[row],
-        ends[row],
-    )
-    start = _initial_rows(step, complete)
-    account = Account(
-        whole.n, lost, step_length, is_last, bool((moves.weight != 1).any()), may_hide
-    )
-    witnesses = _witnesses(state, table, complete)
+    settled, primer, examples = inspect_log(process, state, ordered, evaluated)
+    reader = _Reader(
+        process, state, settled, Evaluator(process.functions), Spans.of(settled.longest),
+        list(needed if whole else modelled),
+    )  # fmt: skip
+    copies = reader.judge(primer).copies  # which also fixes what the evaluators remember
+    linked = ordered.store.deal(reader.link, zip(ordered.held), _LABEL)
+    tally = _Tally.of(part["tally"].get() for part in linked)
+    pieces, account = _account(reader, ordered, tally, [part["piece"] for part in linked])
+    initial, subjects, witnesses = _openings(reader, ordered, tally, linked)
     return Log(
-        process, state, copies, options, table, moves, ids, table.take(start), subject[start],
-        witnesses, account,
+        process, state, copies, settled.options, header.names, ordered.provenance,
+        settled.outcomes.evaluator, Sheets(ordered.store, pieces, ordered.starts), reader.spans,
+        ordered.ids, initial, subjects, witnesses, examples, account,
     )  # fmt: skip
 
 
-def _ordered(
-    process: Process, whole: Table, segment: Ints | None
-) -> tuple[Table, Ints, pd.Index, Mask, Mask, Floats, str]:
-    """The rows in order, their subjects, the ids, whether the next row is the same subject's,
-    whether it is one step later, the steps since the subject's first row, and the step in words."""
-    if process.id is None:
-        subject, ids = np.zeros(whole.n, dtype=int), pd.Index([1], name="subject")
-    else:
-        subject, ids = clock.subjects(whole.series(process.id), process.id)
-    time, known, dated = clock.stamps(whole.series(process.time), process.time)
-    segment = np.zeros(whole.n, dtype=int) if segment is None else segment
-    order = np.lexsort((time, segment, subject))
-    order = order[(known & (subject >= 0))[order]]
-    endings.require_timed(process, whole, ~known & (subject >= 0))
-    if not len(order):
-        raise DataError(
-            f"No row has both {process.id!r} and {process.time!r}. Check those columns."
+def _columns(header: Table, nodes: Iterable[Node]) -> list[str]:
+    """The columns that expressions read. A name that is neither one nor built in is refused."""
+    used = dict.fromkeys(name for node in nodes for name in names(node))
+    for name in used:
+        if name not in header:
+            Evaluator()(Name(name), header)
+    return [name for name in used if name in header]
+
+
+@dataclass(frozen=True)
+class _Judged:
+    """What each row is, whatever its neighbours."""
+
+    flag: Floats
+    terminal: Mask  # a terminal state
+    complete: Mask  # a whole state, whose options are known
+    action: Ints
+    barred: Mask  # an action that is not allowed there
+    copies: int
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """What stretches add to the account."""
+
+    counts: Counter[str]
+    fates: Counter[str]  # rows that start no transition, by reason
+    barred: list[str]  # an example
+    lacking: set[str]
+    first_complete: float  # step
+    opening: Floats  # (2, first steps) complete rows, and all rows
+    continuing: Floats  # (3, spans) decisions with a later row, with the next row, and kept
+    stops: list[Floats]  # (2, subjects) steps until their last row, and whether it is terminal
+
+    @staticmethod
+    def of(parts: Iterator[_Tally]) -> _Tally:
+        total = next(parts)
+        for part in parts:
+            total = _Tally(
+                total.counts + part.counts,
+                Counter({why: count + part.fates[why] for why, count in total.fates.items()}),
+                total.barred or part.barred,
+                total.lacking | part.lacking,
+                min(total.first_complete, part.first_complete),
+                total.opening + part.opening,
+                total.continuing + part.continuing,
+                total.stops + part.stops,
+            )
+        return total
+
+
+_INCOMPLETE = "lack part of the state"
+
+
+@dataclass(frozen=True)
+class _Reader:
+    process: Process
+    state: State
+    settled: Inspection
+    evaluator: Evaluator  # of the state, which terminal rows need not have
+    spans: Spans
+    columns: list[str]  # that are still needed once the rows are linked
+
+    def judge(self, table: Table) -> _Judged:
+        settled, options = self.settled, self.settled.options
+        flag = settled.outcomes.flag(table)
+        terminal = (flag == 1) & (not settled.is_last)
+        given = as_factor(table[self.process.treatment])
+        action = np.array([*(settled.actions.get(x, -1) for x in given.levels), -1])[given.codes]
+        action[terminal] = -1
+        complete, barred, copies = ~terminal, np.zeros(table.n, dtype=bool), 1
+        if len(live := np.flatnonzero(complete)):
+            complete[live], copies = survey(
+                self.process, self.state, table.subset(live), len(options.values), self.evaluator
+            )
+        if not settled.is_last:
+            complete &= ~np.isnan(flag)
+        if len(rows := np.flatnonzero(complete)):
+            allowed = options.allowed(table.subset(rows), settled.outcomes.evaluator)
+            complete[rows] = allowed.any(axis=0)
+            barred[rows] = complete[rows] & (action[rows] >= 0)
+            barred[rows] &= ~allowed[action[rows], np.arange(len(rows))]
+            # Logs often leave the action blank where there was no choice, and there it is known.
+            forced = (action[rows] < 0) & (allowed.sum(axis=0) == 1)
+            action[rows[forced]] = allowed[:, forced].argmax(axis=0)
+        return _Judged(flag, terminal, complete, action, barred, copies)
+
+    def link(self, stretch: Stretch) -> dict[str, Any]:
+        """A stretch's transitions, which of its rows are complete, and its tally."""
+        process, table, own, same = self.process, stretch.table, stretch.own, stretch.same
+        judged, reward = self.judge(table), self.settled.outcomes.reward(table)
+        flag, terminal, complete, action = (
+            judged.flag, judged.terminal, judged.complete, judged.action,
+        )  # fmt: skip
+        is_last, linked = self.settled.is_last, stretch.lag < clock.GAP * self.settled.step
+        closing = flag == 1 if is_last else same & np.roll(terminal, -1)
+        ends = closing if is_last else closing & linked
+        continues = linked & np.roll(complete, -1)
+        reasons = {
+            "are terminal states": terminal,
+            "end a subject's follow-up": ~same & ~ends,
+            "come before a gap": ~linked & ~ends,
+            _INCOMPLETE: ~complete,
+            f"lack the action ({process.treatment!r})": action < 0,
+            f"lack the reward ({deparse(process.sides[0])!r})": np.isnan(reward),
+            f"lack {process.terminal!r}": np.isnan(flag),
+            "lead to an incomplete state": ~continues & ~ends,
+        }
+        used, fates = own.copy(), Counter[str]()
+        for reason, rows in reasons.items():
+            fates[reason] = int((used & rows).sum())
+            used &= ~rows
+        row = np.flatnonzero(used)
+        moves = Transitions(
+            row,
+            row + ~ends[row],
+            action[row].astype(np.int8),
+            reward[row],
+            np.where(ends[row], 0, float(process.discount)),
+            np.ones(len(row)),
+            stretch.subject[row],
+            stretch.step[row],
+            ends[row],
         )
-    table, subject, lags = whole.take(order), subject[order], np.diff(time[order]).astype(float)
-    same = (np.diff(subject) == 0) & (np.diff(segment[order]) == 0)
-    if len(repeats := np.flatnonzero(same & (lags == 0))):
-        when = label(table.series(process.time)[repeats[0]])
-        whose = f" for {process.id} = {label(ids[subject[repeats[0]]])}" if process.id else ""
-        raise DataError(
-            f"The log has duplicate times in {len(repeats):,} rows, such as {process.time} ="
-            f" {when}{whose}. Keep one row for each subject and time"
-            + ("." if process.id else ", and name the subject's column with id=.")
+
+        chosen = own & complete & (action >= 0)
+        counts = endings.count_losses(
+            chosen & (same | closing), closing, ~linked & ~ends, np.isnan(reward)
         )
-    length = clock.find_step(lags[same], process.step, dated, process.time)
-    linked = same & (lags < clock.GAP * length)
-    return (
-        table,
-        subject,
-        ids,
-        np.r_[same, False],
-        np.r_[linked, False],
-        (time[order] - time[order][np.searchsorted(subject, subject)]) / length,
-        clock.in_words(length, dated),
-    )
+        masks = {"ends": ends, "pairs": same, "links": linked, "complete": complete}
+        masks |= {"barred": judged.barred, "used": used}
+        counts.update({name: int((mask & own).sum()) for name, mask in masks.items()})
+        going_on = chosen & ~np.isnan(reward) & ~np.isnan(flag) & ~ends
+        incomplete = ~complete & ~terminal
+        early = own & (stretch.step < self.spans.count)
+        tally = _Tally(
+            counts,
+            fates,
+            [
+                f"{self.settled.options.describe(action[k])} at index {table.index[k]}"
+                for k in np.flatnonzero(judged.barred)[:1]
+            ],
+            {name for name in self.state.columns if (is_missing(table[name]) & incomplete).any()},
+            stretch.step[complete].min() if complete.any() else np.inf,
+            np.array([
+                np.bincount(stretch.step[rows], minlength=self.spans.count)
+                for rows in (early & complete, early)
+            ]),
+            np.array([
+                self.spans.counts(stretch.step[going_on & rows])
+                for rows in (same | is_last, linked, continues)
+            ]),
+            [np.array([stretch.elapsed / self.settled.step, terminal])[:, own & ~same]],
+        )  # fmt: skip
+        piece = Piece(stretch.start, stretch.frame[self.columns], moves, stretch.segment[row])
+        return {"piece": piece, "complete": complete & own, "tally": tally}
 
 
-def _options(process: Process, table: Table, live: Ints) -> tuple[Options, Ints]:
-    name = process.treatment
-    column = table.subset(live)[name]
-    if isinstance(column, Factor):
-        check_labels(column, name)
-    if not (count := len(as_factor(column).present())):
-        raise DataError(f"The treatment {name!r} is missing in every row. Check that column.")
-    if count > limits.OPTIONS:
+def _account(
+    reader: _Reader, log: Ordered, tally: _Tally, pieces: list[Held]
+) -> tuple[list[Held], Account]:
+    """Weight the endings, and refuse a log whose transitions would mislead."""
+    process, settled, counts = reader.process, reader.settled, tally.counts
+    if tally.barred:
         raise DataError(
-            f"The treatment {name!r} has {count:,} options; the limit is {limits.OPTIONS}. Group"
-            " them into fewer."
+            f"{counts['barred']:,} rows have an action that options= does not allow there, such as"
+            f" {tally.barred[0]}. Correct the log or the options."
         )
-    options, action = find_options((name,), process.options, table.subset(live))
-    if count < 2:
+    endings.require_kept(process, counts)
+    lacking = [name for name in reader.state.columns if name in tally.lacking]
+    detail = f" ({listing(lacking or [process.terminal or 'a term of the formula'])})"
+    lost = {"lack an id or a time": log.n_rows - log.n}
+    lost |= {why + detail * (why == _INCOMPLETE): count for why, count in tally.fates.items()}
+    n_used, n_ends, reweighted, may_hide = counts["used"], 0, False, False
+    if counts["ends"]:
+        missed = 1 - counts["links"] / counts["pairs"] if counts["pairs"] else 0
+        elapsed, ended = np.hstack(tally.stops)
+        may_hide = endings.gaps_may_hide(
+            process, settled.is_last, missed, counts["ends"], elapsed, ended == 1
+        )
+        weights = endings.ending_weights(tally.continuing[int(may_hide)], tally.continuing[2])
+        found = log.store.deal(partial(_weighted, reader.spans, weights), zip(pieces), _LABEL)
+        pieces = [part["piece"] for part in found]
+        n_ends, n_weighted, dropped = np.sum([part["counts"].get() for part in found], axis=0)
+        lost["end an episode at a step where all that continue are lost"] = int(dropped)
+        n_used, reweighted = n_used - dropped, bool(n_weighted)
+    lost = {reason: count for reason, count in lost.items() if count}
+    fates = "; ".join(f"{count:,} {reason}" for reason, count in lost.items())
+    if not n_used:
+        raise DataError(f"The log has no usable transition. Of its {log.n_rows:,} rows, {fates}.")
+    if settled.n_flagged >= endings.SEVERAL and not n_ends:
         raise DataError(
-            f"The log only ever shows {options.describe(action.max())}, so it says nothing of any"
-            " other action. Use a log in which the action varies."
+            f"{process.terminal} holds in {settled.n_flagged:,} rows, yet no usable transition ends"
+            f" an episode. Of the log's rows, {fates}. Complete each episode's last decision, or"
+            " check terminal_marks."
         )
-    return options, action
+    step = clock.in_words(settled.step, log.dated)
+    return pieces, Account(log.n_rows, lost, step, settled.is_last, reweighted, may_hide)
 
 
-def _check_allowed(
-    options: Options, evaluator: Evaluator, table: Table, action: Ints, complete: Mask
-) -> tuple[Mask, Ints]:
-    """The complete rows whose options are known, and the actions. One not allowed is refused.
+def _weighted(spans: Spans, weights: Floats, piece: Piece) -> dict[str, Any]:
+    """With how many endings are kept, are weighted down, and have no weight at all."""
+    weight = np.where(piece.moves.ends, weights[spans(piece.moves.step)], 1)
+    kept = replace(piece, moves=replace(piece.moves, weight=weight)).select(weight > 0)
+    counts = kept.moves.ends.sum(), (kept.moves.weight != 1).sum(), (weight == 0).sum()
+    return {"piece": kept, "counts": counts}
 
-    Logs often leave the action blank where there was no choice, and there it is known.
+
+def _openings(
+    reader: _Reader, log: Ordered, tally: _Tally, linked: Sequence[dict[str, Held]]
+) -> tuple[Table, Ints, dict[str, Ints]]:
+    """The initial states, their subjects, and a complete row of each discrete column's levels.
+
+    A subject starts in their first row, unless most lack a state there, as lagged columns make
+    them. One step serves everyone: a later state for a missing one would shift the population.
     """
-    rows = np.flatnonzero(complete)
-    allowed = options.allowed(table.subset(rows), evaluator)
-    known = allowed.any(axis=0)
-    barred = rows[known & (action[rows] >= 0) & ~allowed[action[rows], np.arange(len(rows))]]
-    if len(barred):
-        raise DataError(
-            f"{len(barred):,} rows have an action that options= does not allow there, such as"
-            f" {options.describe(action[barred[0]])} at index {table.index[barred[0]]}. Correct the"
-            " log or the options."
-        )
-    complete, action = complete.copy(), action.copy()
-    complete[rows] = known
-    forced = (action[rows] < 0) & (allowed.sum(axis=0) == 1)
-    action[rows[forced]] = allowed[:, forced].argmax(axis=0)
-    return complete, action
-
-
-def _lacking(state: State, table: Table, incomplete: Mask, terminal: str | None) -> list[str]:
-    found = [name for name in state.columns if (is_missing(table[name]) & incomplete).any()]
-    return found or [terminal or "a term of the formula"]
-
-
-def _initial_rows(step: Ints, complete: Mask) -> Ints:
-    """Each subject's first row, unless most lack a state there, as lagged columns make them.
-
-    One step serves everyone: a later state in place of a missing one would shift the population.
-    """
-    whole, total = np.bincount(step, complete), np.bincount(step)
+    whole, total = tally.opening
     enough = 2 * whole >= total
-    return np.flatnonzero(complete & (step == np.argmax(enough if enough.any() else whole > 0)))
+    step = enough.argmax() if enough.any() else tally.first_complete
+    most = min(limits.DESIGN_COLUMNS, max(2, tally.counts["complete"] // 10))
+    tasks = zip(log.held, (part["complete"] for part in linked), strict=True)
+    frames, subjects, witnesses = [], [], Examples(limits.DESIGN_COLUMNS + 1)
+    for frame, subject, levels in log.store.map(partial(_open, reader, step, most), tasks, _LABEL):
+        frames.append(frame)
+        subjects.append(subject)
+        witnesses.add(levels)
+    initial = Table(join(frame for frame in frames if len(frame)))
+    return initial, np.concatenate(subjects), witnesses.positions()
 
 
-def _witnesses(state: State, table: Table, complete: Mask) -> tuple[tuple[Ints, Ints], ...]:
-    """For each discrete column, every row's level and a complete row of each level."""
-    found, rows = [], np.flatnonzero(complete)
-    most = min(limits.DESIGN_COLUMNS, max(2, len(rows) // 10))
-    for name in state.columns:
-        column = table[name]
-        values = column if isinstance(column, np.ndarray) else as_factor(column).codes
-        if isinstance(column, np.ndarray) and len(np.unique(values[rows[: 2 * most]])) > most:
-            continue
-        _, first, codes = np.unique(values[rows], return_index=True, return_inverse=True)
-        levels = np.zeros(table.n, dtype=np.int32)
-        levels[rows] = codes
-        if len(first) <= limits.DESIGN_COLUMNS + 1:
-            found.append((levels, rows[first]))
-    return tuple(found)
+def _open(
+    reader: _Reader, step: float, most: int, stretch: Stretch, complete: Mask
+) -> tuple[pd.DataFrame, Ints, dict[str, dict[Hashable, int] | None]]:
+    rows = np.flatnonzero(complete)
+    start = rows[stretch.step[rows] == step]
+    levels = {name: first_rows(stretch, name, rows, most) for name in reader.state.columns}
+    return stretch.frame.take(start)[reader.columns], stretch.subject[start], levels

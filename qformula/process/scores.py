@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from scipy import sparse, special
+from scipy import special
 
-from qformula.arrays import Floats
-from qformula.process.basis import Batch, Batches
+from qformula.arrays import Floats, sum_by
+from qformula.process.batches import Batch, Batches, sweep
 from qformula.process.bellman import Solution
+from qformula.process.store import add_up
 
 _MOST_SHARE = 0.9
 
@@ -73,9 +75,15 @@ class ScoreSums:
 
 
 def sum_scores(solutions: Sequence[Solution], batches: Sequence[Batches]) -> ScoreSums:
-    log = batches[0].log
-    m, width = len(log.options.values), sum(s.basis.size for s in solutions)
-    by_cluster, exposure = np.zeros((2, m, log.n_clusters, width))
+    sums = partial(_sums, solutions, batches[0].log.n_clusters)
+    return ScoreSums(tuple(solutions), *add_up(sweep(sums, batches, "Summing the scores")))
+
+
+def _sums(
+    solutions: Sequence[Solution], n_clusters: int, *batches: Iterable[Batch]
+) -> tuple[Floats, Floats, Floats]:
+    m, width = len(solutions[0].basis.loadings), sum(s.basis.size for s in solutions)
+    by_cluster, exposure = np.zeros((2, m, n_clusters, width))
     meat = np.zeros((m, width, width))
     for views in zip(*batches, strict=True):
         moves = views[0].moves
@@ -87,14 +95,11 @@ def sum_scores(solutions: Sequence[Solution], batches: Sequence[Batches]) -> Sco
             scores = np.hstack(
                 [phi * e[members, None] for phi, e in zip(phis, errors, strict=True)]
             )
-            cluster, count = moves.subject[members] % log.n_clusters, len(members)
-            adder = sparse.csc_array(
-                (np.ones(count), cluster, np.arange(count + 1)), (log.n_clusters, count)
-            )
-            by_cluster[a] += adder @ scores
-            exposure[a] += np.hstack([adder @ phi for phi in phis])
+            clusters, cluster = np.unique(moves.subject[members] % n_clusters, return_inverse=True)
+            by_cluster[a, clusters] += sum_by(cluster, scores, len(clusters))
+            exposure[a, clusters] += np.hstack([sum_by(cluster, x, len(clusters)) for x in phis])
             meat[a] += scores.T @ scores
-    return ScoreSums(tuple(solutions), by_cluster, exposure, meat)
+    return by_cluster, exposure, meat
 
 
 def _inflated(solution: Solution, batch: Batch) -> Floats:

@@ -6,8 +6,9 @@ best. So a size is accepted only when the size below it already fits as well.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -15,8 +16,10 @@ from scipy import special
 
 from qformula.arrays import Floats
 from qformula.formula.design import Design
-from qformula.process.basis import Batch, Batches, factorise, learn_basis, learn_design
+from qformula.process.basis import Features, factorise, learn_basis, learn_design
+from qformula.process.batches import Batch, Batches, sweep
 from qformula.process.log import Log
+from qformula.process.store import add_up
 
 _FIRST = 1.17  # times the published size
 _RATIO = 1.35
@@ -70,27 +73,17 @@ def fit_sized(
 
 def _suffices(smaller: Design, batches: Sequence[Batches], fits: Sequence[Fitted]) -> bool:
     """An F test: do the Bellman targets need the fitted basis, or would `smaller` do?"""
-    basis, log = batches[0].basis, batches[0].log
-    features, loadings = factorise(smaller, log)
-    m, size = len(loadings), loadings.shape[1]
-    grams = [np.zeros((m, k, k)) for k in (basis.size, size)]
-    moments = [np.zeros((m, k)) for k in (basis.size, size)]
-    total, n, origin = 0.0, 0, None
-    for part, fit in zip(batches, fits, strict=True):
-        for batch in part:
-            target, coarse = fit.targets(batch), features(batch.states)
-            # Each block has its own policy, and so its own level, which is not at issue.
-            target = target - target.mean()
-            origin = np.r_[0, coarse[0, 1:]] if origin is None else origin
-            coarse = np.subtract(coarse, origin, order="C")
-            total, n = total + target @ target, n + len(target)
-            for a, members, phi in batch.groups:
-                for gram, moment, x in zip(
-                    grams, moments, (phi, coarse[batch.moves.row[members]]), strict=True
-                ):
-                    gram[a] += x.T @ x
-                    moment[a] += target[members] @ x
-    (fine, p), (rough, q) = (_explained(*sums) for sums in zip(grams, moments, strict=True))
+    log = batches[0].log
+    features = factorise(smaller, log)[0]
+    first = log.sample.states.take(log.sample.moves.row[:1])
+    origin = np.r_[0, features(first)[0, 1:]]
+    total, *sums = add_up(
+        found
+        for part, fit in zip(batches, fits, strict=True)
+        for found in sweep(partial(_sums, fit, features, origin), [part], "Sizing the basis")
+    )
+    (fine, p), (rough, q) = _explained(*sums[:2]), _explained(*sums[2:])
+    n = sum(part.log.n for part in batches)
     if (
         p <= q
         or n <= p
@@ -99,6 +92,28 @@ def _suffices(smaller: Design, batches: Sequence[Batches], fits: Sequence[Fitted
         return True
     ratio = ((fine - rough) / (p - q)) / max((total - fine) / (n - p), np.finfo(float).tiny)
     return bool(special.fdtrc(p - q, n - p, ratio) > _TEST_LEVEL)
+
+
+def _sums(
+    fit: Fitted, smaller: Features, origin: Floats, batches: Iterable[Batch]
+) -> Sequence[Floats]:
+    """The targets' sum of squares; and each basis's Gram matrices and moments, by action."""
+    m = len(smaller.shown)
+
+    def of(batch: Batch) -> list[Floats]:
+        target, coarse = fit.targets(batch), smaller(batch.states)
+        # Each block has its own policy, and so its own level, which is not at issue.
+        target = target - target.mean()
+        coarse -= origin
+        found = [target @ target]
+        for x in (batch.phi, coarse):
+            gram, moment = np.zeros((m, x.shape[1], x.shape[1])), np.zeros((m, x.shape[1]))
+            for a, members, rows in batch.by_action:
+                gram[a], moment[a] = x[rows].T @ x[rows], target[members] @ x[rows]
+            found += [gram, moment]
+        return found
+
+    return add_up(map(of, batches))
 
 
 def _explained(gram: Floats, moment: Floats) -> tuple[float, float]:

@@ -73,9 +73,10 @@ def read_state(process: Process, table: Table) -> State:
     return State(replace(terms, variables=variables), columns, tuple(rewards), tuple(sieves))
 
 
-def survey(process: Process, state: State, table: Table, n_options: int) -> tuple[Mask, int]:
+def survey(
+    process: Process, state: State, table: Table, n_options: int, evaluator: Evaluator
+) -> tuple[Mask, int]:
     """Which rows have a whole state, and how many times the formula repeats a sieve."""
-    evaluator = Evaluator(process.functions)
     complete = np.ones(table.n, dtype=bool)
     widths = []
     for node in state.terms.variables:

@@ -1,42 +1,57 @@
 """A spreadsheet's totals row, which would pass for a subject with one absurd initial state."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
-from qformula.arrays import Ints
-from qformula.errors import DataError
-from qformula.formula.table import Table
-from qformula.formula.values import label
-from qformula.process.spec import Process
-from qformula.process.state import State
+from qformula.arrays import Floats, Ints
+from qformula.process.ordering import Stretch
 
 _NAMES = re.compile(r"\W*((grand |sub)?totals?|sum|mean|average|overall)\W*", re.IGNORECASE)
 _ROUNDING = 1e-3  # a total may be written with fewer digits than its terms
 
+Sums = Mapping[str, tuple[float, Floats]]  # each numeric column's sum, and its two largest sizes
 
-def refuse_totals(
-    process: Process, state: State, table: Table, subject: Ints, ids: pd.Index
-) -> None:
+
+def _finite(stretch: Stretch, name: str) -> Floats:
+    values = stretch.frame[name].to_numpy(float, na_value=np.nan)
+    return np.where(np.isfinite(values) & stretch.own, values, 0)
+
+
+def _largest(values: Floats) -> Floats:
+    return np.partition(np.r_[0, np.abs(values)], -2)[-2:]
+
+
+def column_sums(stretch: Stretch, names: Iterable[str]) -> Sums:
+    columns = {n: _finite(stretch, n) for n in names if stretch.frame[n].dtype.kind in "iuf"}
+    return {name: (values.sum(), _largest(values)) for name, values in columns.items()}
+
+
+def pool_sums(parts: Sequence[Sums]) -> Sums:
+    return {
+        name: (sum(p[name][0] for p in parts), _largest(np.hstack([p[name][1] for p in parts])))
+        for name in parts[0]
+    }
+
+
+def named_as_totals(ids: pd.Index) -> Ints:
+    """The subjects whose ids are words such as Total."""
+    cells = () if ids.dtype.kind in "iufb" else ids
+    return np.flatnonzero([bool(_NAMES.fullmatch(str(cell))) for cell in cells])
+
+
+def find_totals(stretch: Stretch, sums: Sums, named: Ints) -> Ints:
     """A subject's only row is a total if its id says so, or if it adds up the other rows."""
-    lone = np.flatnonzero(np.bincount(subject)[subject] == 1)
-    if not len(lone) or table.n < 4:
-        return
+    lone = np.flatnonzero(stretch.own & (stretch.step == 0) & (np.r_[stretch.step[1:], 0] == 0))
+    if not len(lone):
+        return lone
     matches, outlying = np.zeros(len(lone), dtype=int), np.zeros(len(lone), dtype=bool)
-    for name in {process.time, *state.columns, *state.rewards}:
-        if table.series(name).dtype.kind in "iuf":
-            values = table.series(name).to_numpy(float, na_value=np.nan)
-            values = np.where(np.isfinite(values), values, 0)
-            own, runner_up = values[lone], np.partition(np.abs(values), -2)[-2]
-            is_sum = (own != 0) & np.isclose(own, values.sum() - own, rtol=_ROUNDING, atol=0)
-            matches += is_sum
-            # Small whole numbers match a sum by chance, but not one beyond every other row.
-            outlying |= is_sum & (np.abs(own) > runner_up)
-    named = np.array([bool(_NAMES.fullmatch(str(cell))) for cell in ids[subject[lone]]])
-    if len(found := lone[named | (outlying & (matches > 1))]):
-        raise DataError(
-            f"The row at index {table.index[found[0]]}, with {process.id} ="
-            f" {label(ids[subject[found[0]]])}, summarises the other rows, and would count as a"
-            " subject. Remove it."
-        )
+    for name, (total, (runner_up, _)) in sums.items():
+        own = _finite(stretch, name)[lone]
+        is_sum = (own != 0) & np.isclose(own, total - own, rtol=_ROUNDING, atol=0)
+        matches += is_sum
+        # Small whole numbers match a sum by chance, but not one beyond every other row.
+        outlying |= is_sum & (np.abs(own) > runner_up)
+    return lone[np.isin(stretch.subject[lone], named) | (outlying & (matches > 1))]

@@ -1,0 +1,293 @@
+"""Sort a log of any layout by subject and time, and cut it into stretches of `STRETCH` rows.
+
+The stretches depend on the rows alone, so no later sum can depend on how they were partitioned.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from qformula import limits
+from qformula.arrays import Floats, Ints, Mask
+from qformula.errors import DataError
+from qformula.formula.table import Table
+from qformula.process import clock
+from qformula.process.partitions import Coding, batched_by_size, recode
+from qformula.process.spec import Process
+from qformula.process.store import Held, Store
+
+STRETCH = 2**18
+_SORTED_AT_ONCE = 4  # stretches' worth of rows
+_KEYS = 64  # rows sampled in a stretch, to share out the sorting evenly
+_LABEL = "Sorting the log"
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Successive rows of the ordered log, and then one more, which supplies a next state."""
+
+    start: int  # the first row's position in the log
+    frame: pd.DataFrame
+
+    @cached_property
+    def table(self) -> Table:
+        return Table(self.frame)
+
+
+@dataclass(frozen=True)
+class Stretch(Sheet):
+    """(rows,) arrays."""
+
+    own: Mask  # false for the row that belongs to the next stretch
+    subject: Ints
+    segment: Ints
+    step: Ints  # how many rows of this subject came before
+    elapsed: Floats  # since the subject's first row
+    lag: Floats  # until the next row; NaN if that is another subject's, or another segment's
+
+    @property
+    def same(self) -> Mask:
+        return ~np.isnan(self.lag)
+
+
+@dataclass(frozen=True)
+class Sheets:
+    """A whole log's sheets, in order."""
+
+    store: Store
+    held: Sequence[Held]
+    starts: Ints
+
+    def gather(self, positions: Ints) -> Table:
+        """The rows at some positions, which are in order."""
+        parts = np.split(positions, np.searchsorted(positions, self.starts[1:]))
+        tasks = [(held, rows) for held, rows in zip(self.held, parts, strict=True) if len(rows)]
+        frames = self.store.map(_rows_at, tasks or [(self.held[0], positions)], "Sampling the log")
+        return Table(join(frames))
+
+
+def _rows_at(sheet: Sheet, positions: Ints) -> pd.DataFrame:
+    return sheet.frame.take(positions - sheet.start)
+
+
+def join(frames: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    frames = list(frames)
+    return frames[0] if len(frames) == 1 else pd.concat(frames)
+
+
+@dataclass(frozen=True)
+class Ordered(Sheets):
+    n: int
+    n_rows: int  # with those that lack an id or a time
+    untimed: Sequence[Held]  # frames of the rows that have an id but no time
+    ids: pd.Index
+    dated: bool
+    provenance: str
+
+
+@dataclass(frozen=True)
+class _Rows:
+    frame: pd.DataFrame
+    trail: Ints  # subject * limits.BLOCKS + segment
+    time: np.ndarray
+
+    def __getitem__(self, rows: Ints) -> _Rows:
+        return _Rows(self.frame.take(rows), self.trail[rows], self.time[rows])
+
+
+def _joined(parts: Sequence[_Rows]) -> _Rows:
+    trail, time = np.concatenate([p.trail for p in parts]), np.concatenate([p.time for p in parts])
+    return _Rows(join(part.frame for part in parts), trail, time)
+
+
+def order(process: Process, store: Store, parts: list[Held], segment: Ints | None) -> Ordered:
+    """It empties `parts`, so that each copy of the log is freed once the next is made."""
+    census = _Census(process, store.map(partial(_look, process), zip(parts), _LABEL))
+    if not (n_rows := sum(census.sizes)):
+        raise DataError("The log has no rows.")
+    groups = batched_by_size(census.sizes, _SORTED_AT_ONCE * STRETCH)
+    dealt = store.deal(
+        partial(_deal, process, census.plan, segment),
+        ([parts[k] for k in group] for group in groups),
+        _LABEL,
+    )
+    parts.clear()
+    buckets = defaultdict(list)
+    while dealt:
+        for key, held in dealt.pop(0).items():
+            buckets[key].append(held)
+    untimed = buckets.pop(-1, [])
+    if not buckets:
+        raise DataError(
+            f"No row has both {process.id!r} and {process.time!r}. Check those columns."
+        )
+    runs = store.deal(_sort, (buckets.pop(key) for key in sorted(buckets)), _LABEL)
+
+    tails = [run["tail"].get() for run in runs]
+    edges = np.cumsum([0, *(tail[0] for tail in tails)])
+    starts, tasks, carry = np.arange(0, edges[-1], STRETCH), [], (-1, 0, 0)
+    for k, (_, subject, count, _) in enumerate(tails):
+        if len(mine := starts[(edges[k] <= starts) & (starts < edges[k + 1])]):
+            last = np.searchsorted(edges, mine[-1] + STRETCH, side="right")
+            tasks.append((mine - edges[k], edges[k], carry, *(r["rows"] for r in runs[k:last])))
+        carry = (subject, carry[1] + count, carry[2]) if subject == carry[0] else tails[k][1:]
+    held = [x for cut in store.deal(partial(_cut, STRETCH), tasks, _LABEL) for x in cut.values()]
+    return Ordered(
+        store, held, starts, int(edges[-1]), n_rows, untimed, census.ids, census.dated,
+        census.provenance,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Look:
+    """What one partition shows."""
+
+    n: int
+    provenance: str
+    cells: dict[str, pd.Series]  # each column's first that is not missing
+    ids: pd.Series  # distinct
+    dated: set[bool]  # empty if it has no times
+    key_ids: pd.Series  # of a few rows
+    key_times: Floats
+
+
+def _ids(process: Process, frame: pd.DataFrame) -> pd.Series:
+    if process.id is None:
+        return pd.Series(np.ones(len(frame), dtype=int))
+    return frame[process.id].reset_index(drop=True)
+
+
+def _look(process: Process, frame: pd.DataFrame) -> _Look:
+    provenance, frame = str(frame.attrs.get("provenance", "")), frame.copy(deep=False)
+    frame.attrs = {}
+    time, known, dated = clock.stamps(frame[process.time], process.time)
+    ids, rng = _ids(process, frame), np.random.default_rng(len(frame))
+    timed = np.flatnonzero(known & ids.notna().to_numpy())
+    keys = rng.choice(timed, rng.binomial(len(timed), min(1, _KEYS / STRETCH)))
+    cells = {name: x.take(np.flatnonzero(x.notna())[:1]) for name, x in frame.items()}
+    return _Look(
+        len(frame), provenance, cells, _plain(ids.drop_duplicates().dropna()),
+        {dated} if known.any() else set(), _plain(ids.take(keys)), time[keys].astype(float),
+    )  # fmt: skip
+
+
+def _plain(ids: pd.Series) -> pd.Series:
+    return ids if ids.dtype.kind in "iufb" else ids.astype(object)
+
+
+def _pooled(ids: Sequence[pd.Series]) -> pd.Series:
+    return join([part for part in ids if len(part)] or ids[:1])
+
+
+class _Census:
+    """What the partitions show together."""
+
+    def __init__(self, process: Process, looks: Iterable[_Look]) -> None:
+        codings: dict[str, Coding] = {}
+        self.sizes, ids, key_ids, key_times, clocks, sources = [], [], [], [], set(), {}
+        for look in looks:
+            self.sizes.append(look.n)
+            for name, cell in look.cells.items() if look.n else ():
+                codings.setdefault(name, Coding(name)).add(cell)
+            ids.append(look.ids)
+            if sum(map(len, ids)) > 2 * len(ids[0]) + STRETCH:  # a day's file repeats every id
+                ids = [_pooled(ids).drop_duplicates()]
+            key_ids.append(look.key_ids)
+            key_times.append(look.key_times)
+            clocks |= look.dated
+            sources[look.provenance] = None
+        if len(clocks) > 1:
+            raise DataError(
+                f"The time {process.time!r} holds dates in some partitions, and numbers in others."
+                " Code it alike in all."
+            )
+        self.dated, self.provenance = True in clocks, " ".join(filter(None, sources))
+        cells = _pooled(ids).drop_duplicates()
+        subject, self.ids = clock.subjects(cells, process.id or "subject")
+        roll = _Roll(pd.Index(cells, dtype=cells.dtype), subject)
+        subjects, times = roll(_pooled(key_ids)), np.concatenate(key_times)
+        step = _KEYS * _SORTED_AT_ONCE
+        picked = np.lexsort((times, subjects))[step::step]
+        dtypes = {name: coding.dtype() for name, coding in codings.items()}
+        self.plan = _Plan(dtypes, roll, subjects[picked] * limits.BLOCKS, times[picked])
+
+
+@dataclass(frozen=True)
+class _Roll:
+    cells: pd.Index
+    subject: Ints
+
+    def __call__(self, ids: pd.Series) -> Ints:
+        """Each row's subject, or -1."""
+        codes, distinct = pd.factorize(ids)
+        found = np.r_[self.subject, -1][self.cells.get_indexer(distinct.astype(self.cells.dtype))]
+        return np.asarray(np.r_[found, -1][codes])
+
+
+@dataclass(frozen=True)
+class _Plan:
+    dtypes: Mapping[str, Any]
+    roll: _Roll
+    trails: Ints  # with `times`, where each bucket after the first begins
+    times: Floats
+
+    def buckets(self, trail: Ints, time: np.ndarray) -> Ints:
+        """Each row's. A subject with more rows than fit in one is spread over several."""
+        ladder, base = np.sort(self.times), len(self.times) + 1
+        edges = self.trails * base + np.searchsorted(ladder, self.times)
+        return np.searchsorted(edges, trail * base + np.searchsorted(ladder, time.astype(float)))
+
+
+def _deal(
+    process: Process, plan: _Plan, segment: Ints | None, *frames: pd.DataFrame
+) -> dict[int, Any]:
+    frame = join(recode(frame, plan.dtypes) for frame in frames)
+    subject = plan.roll(_ids(process, frame))
+    time, known, _ = clock.stamps(frame[process.time], process.time)
+    rows = _Rows(frame, subject * limits.BLOCKS + (0 if segment is None else segment), time)
+    bucket = np.where(known, plan.buckets(rows.trail, time), -1)
+    placed = np.flatnonzero(subject >= 0)
+    placed = placed[np.argsort(bucket[placed], kind="stable")]
+    return {
+        int(bucket[part[0]]): rows[part] if known[part[0]] else frame.take(part)
+        for part in np.split(placed, np.flatnonzero(np.diff(bucket[placed])) + 1)
+        if len(part)
+    }
+
+
+def _sort(*parts: _Rows) -> dict[str, Any]:
+    """A bucket in order; and its size, last subject, their rows in it and their first time."""
+    rows = _joined(parts)
+    rows = rows[np.lexsort((rows.time, rows.trail))]
+    subject = rows.trail // limits.BLOCKS
+    first, n = int(np.searchsorted(subject, subject[-1])), len(subject)
+    return {"rows": rows, "tail": (n, subject[-1], n - first, rows.time[first])}
+
+
+def _cut(
+    size: int, starts: Ints, offset: int, carry: tuple[int, int, Any], *runs: _Rows
+) -> dict[int, Stretch]:
+    """The stretches that begin in the first of `runs`, whose first subject may `carry` on."""
+    rows = _joined(runs)
+    subject, segment = np.divmod(rows.trail, limits.BLOCKS)
+    position = np.arange(len(subject))
+    first = np.maximum.accumulate(np.where(np.diff(subject, prepend=-1) > 0, position, 0))
+    carried = subject == carry[0]
+    step = position - first + carried * carry[1]
+    elapsed = (rows.time - np.where(carried, carry[2], rows.time[first])).astype(float)
+    lag = np.where(np.diff(rows.trail) == 0, np.diff(rows.time), np.nan)
+    found = {}
+    for start in starts.tolist():
+        k = position[start : start + size + 1]
+        found[start] = Stretch(
+            int(offset + start), rows.frame.take(k), k < start + size, subject[k],
+            segment[k].astype(np.int8), step[k], elapsed[k], np.r_[lag[k[:-1]], np.nan],
+        )  # fmt: skip
+    return found

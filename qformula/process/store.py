@@ -1,0 +1,195 @@
+"""Where a log's parts are held and worked on: in memory, in scratch files, or on a Dask cluster.
+
+The work is the same functions of one part at a time, and their results come back in order.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import tempfile
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
+from operator import add, getitem
+from typing import Any, TypeVar
+
+from qformula.errors import QFormulaError
+from qformula.optional import need
+from qformula.progress import progress
+from qformula.workers import large_shipments
+
+_Result = TypeVar("_Result")
+Tasks = Iterable[Sequence[Any]]  # each call's arguments; one that is `Held` stands for its value
+
+
+class Held:
+    """A value in a store."""
+
+    def __init__(self, place: Any, fetch: Callable[[Any], Any] | None = None) -> None:
+        self.place, self._fetch = place, fetch
+
+    def get(self) -> Any:
+        return self._fetch(self.place) if self._fetch else self.place
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle must outlive the scratch files and the cluster."""
+        return Held, (self.get(),)
+
+
+class Store:
+    """This process's memory. `label` names a progress bar."""
+
+    def map(self, function: Callable[..., _Result], tasks: Tasks, label: str) -> Iterator[_Result]:
+        calls = list(tasks)
+        results = (function(*(x.get() if isinstance(x, Held) else x for x in c)) for c in calls)
+        return progress(results, len(calls), label)
+
+    def keep(self, function: Callable[..., Any], tasks: Tasks, label: str) -> list[Held]:
+        """As `map`, but the results stay in the store."""
+        return list(map(self._shelf(), self.map(function, tasks, label)))
+
+    def deal(
+        self, function: Callable[..., dict[Any, Any]], tasks: Tasks, label: str
+    ) -> list[dict[Any, Held]]:
+        """As `keep`, for results whose items will be wanted separately."""
+        put = self._shelf()
+        return [{k: put(x) for k, x in found.items()} for found in self.map(function, tasks, label)]
+
+    def compute(self, delayed: Sequence[Any], label: str) -> list[Held]:
+        """Keep the values of Dask's delayed objects. What they share is computed once."""
+        dask, put = need("dask", "A Dask frame"), self._shelf()
+        ticks = progress(delayed, len(delayed), label)
+        held: dict[int, Held] = {}
+
+        def shelve(k: int, value: Any) -> None:
+            held[k] = put(value)
+            next(ticks)
+
+        steps = [dask.delayed(shelve, pure=False)(k, x) for k, x in enumerate(delayed)]
+        dask.compute(*steps, scheduler="synchronous")
+        next(ticks, None)
+        return [held[k] for k in range(len(delayed))]
+
+    def _shelf(self) -> Callable[[Any], Held]:
+        return Held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, ()
+
+
+class Scratch(Store):
+    """This machine's disk, with one part in memory at a time."""
+
+    def _shelf(self) -> Callable[[Any], Held]:
+        return _ScratchFile().put
+
+
+class _ScratchFile:
+    """It holds patients' rows, so it has no name: the system frees it even after a crash."""
+
+    def __init__(self) -> None:
+        self._file, self._lock = tempfile.TemporaryFile(buffering=0), threading.Lock()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def put(self, value: Any) -> Held:
+        with self._lock:
+            place = self._file.seek(0, 2)
+            try:
+                with open(self._file.fileno(), "wb", closefd=False) as file:
+                    pickle.dump(value, file, protocol=5)
+            except OSError as error:
+                raise QFormulaError(
+                    f"The log's scratch copy cannot be written in {tempfile.gettempdir()}:"
+                    f" {error.strerror}. Set TMPDIR to a folder with more room."
+                ) from None
+        return Held(place, self._get)
+
+    def _get(self, place: int) -> Any:
+        with self._lock, open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(place)
+            return pickle.load(file)
+
+
+class Cluster(Store):
+    """Dask's workers. Nothing is scattered, so what a dead worker held can be computed again."""
+
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def map(self, function: Callable[..., _Result], tasks: Tasks, label: str) -> Iterator[_Result]:
+        calls = list(tasks)
+        return progress(self._in_order(self._submit(function, calls)), len(calls), label)
+
+    def keep(self, function: Callable[..., Any], tasks: Tasks, label: str) -> list[Held]:
+        return self._held(list(self._submit(function, tasks)), label)
+
+    def deal(
+        self, function: Callable[..., dict[Any, Any]], tasks: Tasks, label: str
+    ) -> list[dict[Any, Held]]:
+        submit = partial(self._client.submit, pure=False)
+        wholes = list(self._submit(function, tasks))
+        keys = deque(submit(list, whole) for whole in wholes)
+        found = []
+        for k in progress(range(len(wholes)), len(wholes), label):
+            whole, wholes[k] = wholes[k], None  # so that the workers may drop it
+            found.append({x: _remote(submit(getitem, whole, x)) for x in keys.popleft().result()})
+        return found
+
+    def compute(self, delayed: Sequence[Any], label: str) -> list[Held]:
+        return self._held(self._client.compute(list(delayed)), label)
+
+    def _held(self, futures: list[Any], label: str) -> list[Held]:
+        for future in progress(futures, len(futures), label):
+            if error := future.exception():
+                raise error
+        return [_remote(future) for future in futures]
+
+    def _submit(self, function: Callable[..., Any], tasks: Tasks) -> Iterator[Any]:
+        if self._client.status != "running":
+            raise QFormulaError(
+                "The Dask cluster that held this log has closed. Ask for values and summaries while"
+                " it is open."
+            )
+        submit = partial(self._client.submit, pure=False)
+        with large_shipments():  # the function travels once, and not with each task
+            shared = submit(pickle.loads, sys.modules["cloudpickle"].dumps(function))
+        for task in tasks:
+            yield submit(_call, shared, *(x.place if isinstance(x, Held) else x for x in task))
+
+    def _in_order(self, futures: Iterator[Any]) -> Iterator[Any]:
+        """Only a few tasks run ahead, so that their results do not pile up."""
+        waiting: deque[Any] = deque()
+        ahead = None
+        for future in futures:
+            waiting.append(future)
+            ahead = ahead or 4 * max(1, sum(self._client.nthreads().values()))
+            if len(waiting) > ahead:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+
+
+def _remote(future: Any) -> Held:
+    return Held(future, type(future).result)
+
+
+def _call(function: Callable[..., _Result], *args: Any) -> _Result:
+    return function(*args)
+
+
+def beyond_memory() -> Store:
+    """The user's Dask cluster if they have opened one, and otherwise this machine's disk."""
+    if distributed := sys.modules.get("distributed"):
+        try:
+            return Cluster(distributed.default_client())
+        except ValueError:  # Dask's way of saying that there is none
+            pass
+    return Scratch()
+
+
+def add_up(parts: Iterable[Sequence[Any]]) -> Sequence[Any]:
+    """Add the parts' sums, entry by entry."""
+    return reduce(lambda total, part: list(map(add, total, part)), parts)
