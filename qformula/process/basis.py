@@ -26,6 +26,7 @@ from qformula.process.log import Log, Piece
 from qformula.trial.options import Options
 
 _TOLERANCE = 1e-9
+_WELL_POSED = 1e3  # a condition number whose square still leaves ten digits
 _FAR = 1e6  # standard deviations from zero
 
 Product = tuple[Part, ...]
@@ -72,23 +73,33 @@ class Basis:
         )
 
     @cached_property
+    def _postponed(self) -> Floats | None:
+        """(L, L) from the features to phi, if their sums of squares are precise enough for it."""
+        if len(self.whitening.aliased):
+            return None
+        transform = self.whitening.transform.copy()
+        transform[0] -= self.origin @ transform
+        triangle = np.linalg.inv(transform)
+        norms = np.linalg.norm(triangle, axis=0)
+        return transform if np.linalg.norm(transform * norms[:, None]) < _WELL_POSED else None
+
+    @cached_property
     def transform(self) -> Floats:
-        """(L, L) upper triangular: phi = raw @ transform."""
-        return np.asfortranarray(self.whitening.transform)
+        """(L, L): phi = raw @ transform."""
+        return np.eye(self.size) if self._postponed is None else self._postponed
 
     def raw(self, table: Table) -> Floats:
-        """(rows, L) before whitening, which a product with a few slopes can do without."""
-        centred = self.features(table)
-        centred -= self.origin
-        centred[np.isnan(centred @ np.ones(len(self.origin)))] = np.nan
-        if not len(self.whitening.aliased):
-            return centred
-        centred[~self.whitening.identifies(centred)] = np.nan
-        return np.asfortranarray(centred[:, self.whitening.kept])
+        """(rows, L), in which a pass takes its sums: whitening those costs nothing per row."""
+        return np.asfortranarray(self(table)) if self._postponed is None else self.features(table)
 
     def __call__(self, table: Table) -> Floats:
         """phi, (rows, L). NaN for a state that is incomplete, or that the log cannot identify."""
-        return times_triangle(self.raw(table), self.transform, overwrite=True)
+        centred = self.features(table)
+        centred -= self.origin
+        phi = self.whitening.apply(centred)
+        if len(self.whitening.aliased):
+            phi[~self.whitening.identifies(centred)] = np.nan
+        return phi
 
     def combine(self, by_action: Floats) -> Floats:
         """From (options, L, L) sums over phi to the (p, p) sum over xi."""
@@ -99,11 +110,6 @@ class Basis:
         """The basis of a value function, which is the same whatever the action."""
         shape = (len(self.loadings), self.size, self.size)
         return replace(self, loadings=np.broadcast_to(np.eye(self.size), shape).copy())
-
-
-def times_triangle(matrix: Floats, upper: Floats, overwrite: bool = False) -> Floats:
-    """matrix @ upper, in half the operations."""
-    return np.asarray(linalg.blas.dtrmm(1, upper, matrix, side=1, overwrite_b=overwrite))
 
 
 def learn_design(log: Log, growth: float = 1, kind: str = "spline") -> Design:

@@ -13,8 +13,9 @@ import numpy as np
 from qformula.arrays import Floats, Ints
 from qformula.errors import DataError
 from qformula.formula.table import Table
-from qformula.process.basis import Basis, times_triangle
+from qformula.process.basis import Basis
 from qformula.process.log import Log, Piece, Selection, Transitions
+from qformula.process.store import add_up
 
 _Result = TypeVar("_Result")
 
@@ -23,37 +24,19 @@ _KEPT_NUMBERS = 8_000_000  # a smaller basis matrix is kept between passes
 
 @dataclass(frozen=True)
 class Batch:
-    """A chunk, with its basis evaluated. Only sums of squares need phi itself."""
+    """A chunk, with its basis evaluated. Sums are taken over `raw`, and transformed afterwards."""
 
     states: Table
     moves: Transitions
-    raw: Floats  # (states, L)
+    raw: Floats  # (states, L), column by column
     transform: Floats  # (L, L) phi = raw @ transform
 
     @cached_property
-    def by_action(self) -> list[tuple[int, Ints, slice]]:
+    def groups(self) -> list[tuple[int, Ints, slice]]:
         """An action, its transitions, and their states."""
         row, action = self.moves.row, self.moves.action
         members = (np.flatnonzero(action == a) for a in np.flatnonzero(np.bincount(action)))
         return [(int(action[k[0]]), k, slice(row[k[0]], row[k[-1]] + 1)) for k in members]
-
-    @cached_property
-    def phi(self) -> Floats:
-        return times_triangle(self.raw, self.transform)
-
-    @property
-    def groups(self) -> list[tuple[int, Ints, Floats]]:
-        """An action, its transitions, and their phi."""
-        return [(a, members, self.phi[rows]) for a, members, rows in self.by_action]
-
-    def gram(self, n_options: int) -> Floats:
-        """(options, L, L): the weighted sum of phi's outer products, by action."""
-        sums = np.zeros((n_options, *self.transform.shape))
-        for a, members, phi in self.groups:
-            light = np.flatnonzero(self.moves.weight[members] < 1)  # only some endings are
-            excess = phi[light] * np.sqrt(1 - self.moves.weight[members[light], None])
-            sums[a] = phi.T @ phi - excess.T @ excess
-        return sums
 
     def times(self, slopes: Floats) -> Floats:
         """phi @ slopes, (states, k)."""
@@ -62,7 +45,7 @@ class Batch:
     def moments(self, values: Floats, n_options: int) -> Floats:
         """(options, L): the sum of phi times `values` over each action's transitions."""
         sums = np.zeros((n_options, len(self.transform)))
-        for a, members, rows in self.by_action:
+        for a, members, rows in self.groups:
             sums[a] = values[members] @ self.raw[rows]
         return sums @ self.transform
 
@@ -76,12 +59,28 @@ class Batches:
 
     def __init__(self, basis: Basis, log: Log) -> None:
         self.basis, self.log = basis, log
+        self._grams: Floats | None = None
         self._held = log.held
         self._open: Callable[[Any], Iterable[Batch]] = partial(_evaluate, basis, log.selection)
         if log.n * basis.size <= _KEPT_NUMBERS:
             listed = partial(_opened, list, [self._open])
             self._held = log.pieces.store.keep(listed, zip(self._held), "Evaluating the basis")
             self._open = iter
+
+    def total(
+        self, function: Callable[[Iterable[Batch]], Sequence[Any]], label: str
+    ) -> tuple[Floats, Sequence[Any]]:
+        """The Gram matrices, and `function`'s sums over a pass. The first pass finds both.
+
+        Those are (2, options, L, L): of phi as it is, and under the transitions' weights.
+        """
+        if self._grams is not None:
+            return self._grams, add_up(sweep(function, [self], label))
+        shape = (2, len(self.basis.loadings), self.basis.size, self.basis.size)
+        grams, *sums = add_up(sweep(partial(_with_grams, function, shape), [self], label))
+        grams[1] += grams[0]
+        self._grams = self.basis.transform.T @ grams @ self.basis.transform
+        return self._grams, sums
 
     def ignoring_actions(self) -> Batches:
         other = copy(self)
@@ -101,6 +100,22 @@ def sweep(
     return views[0].log.pieces.store.map(task, held, label)
 
 
+def _with_grams(
+    function: Callable[..., Sequence[Any]], shape: tuple[int, ...], batches: Iterable[Batch]
+) -> Sequence[Any]:
+    grams = np.zeros(shape)
+
+    def counted(batch: Batch) -> Batch:
+        for a, members, rows in batch.groups:
+            raw, weight = batch.raw[rows], batch.moves.weight[members]
+            grams[0, a] += raw.T @ raw
+            if len(light := np.flatnonzero(weight < 1)):  # only some endings are
+                grams[1, a] += (raw[light].T * (weight[light] - 1)) @ raw[light]
+        return batch
+
+    return grams, *function(map(counted, batches))
+
+
 def _opened(
     function: Callable[..., _Result], openers: Sequence[Callable[..., Any]], *parts: Any
 ) -> _Result:
@@ -111,7 +126,7 @@ def _evaluate(basis: Basis, selection: Selection, piece: Piece) -> Iterator[Batc
     features = basis.features
     for chunk in selection(piece).chunks():
         raw = basis.raw(chunk.states)
-        if np.isnan(raw[:, 0]).any():
+        if np.isnan(raw @ np.ones(basis.size)).any():
             features.design.require_known_levels(chunk.states, features.options.treatments)
             raise DataError("The formula is missing for some actions. Define it for all of them.")
         yield Batch(chunk.states, chunk.moves, raw, basis.transform)

@@ -11,10 +11,9 @@ import numpy as np
 from qformula.arrays import Floats
 from qformula.errors import DataError
 from qformula.process.basis import Basis
-from qformula.process.batches import Batch, Batches, sweep
+from qformula.process.batches import Batch, Batches
 from qformula.process.policies import Policy
 from qformula.process.spec import Method
-from qformula.process.store import add_up
 
 _RIDGE = 0.02  # pseudo-observations for each basis function, times (1 - discount)
 _SLIGHT = 1e-3  # of that, for a formula without a sieve, which has no empty corners to steady
@@ -53,31 +52,36 @@ class Solution:
 
 def _sums(
     basis: Basis, policy: Policy, centre: float, batches: Iterable[Batch]
-) -> tuple[Floats, Floats, Floats]:
-    """By action, sums of phi times: phi (L, L), the response (L,), and the next u (L, p)."""
+) -> tuple[Floats, Floats]:
+    """By action, the sums of phi times the response (L,), and times the next state's u (L, p)."""
     m, size, p = basis.loadings.shape
-    gram, moment, onward = np.zeros((m, size, size)), np.zeros((m, size)), np.zeros((m, size, p))
+    moment = np.zeros((m, size))
+    pairs: dict[tuple[int, int], Floats] = {}  # by the action, and the policy's next
     for batch in batches:
-        moves, chances = batch.moves, policy(batch.states)
+        moves, chances, raw = batch.moves, policy(batch.states), batch.raw.T
         # Centred rewards make the ridge shrink towards a constant, not towards zero.
         moment += batch.moments(moves.weight * (moves.reward - centre * (1 - moves.discount)), m)
-        gram += batch.gram(m)
-        for a, members, phi in batch.groups:
-            following = moves.next_row[members]
-            carried = chances[following] * (moves.weight * moves.discount)[members, None]
+        for a, members, _ in batch.groups:
+            here, following = moves.row[members], moves.next_row[members]
+            carried = chances[following] * moves.discount[members, None]  # whose weights are one
             for b in np.flatnonzero(carried.any(axis=0)):
                 k = np.flatnonzero(carried[:, b])
-                later = batch.phi[following[k]]
-                later *= carried[k, b, None]
-                onward[a] += (phi[k].T @ later) @ basis.loadings[b]
-    return gram, moment, onward
+                later = raw.take(following[k], axis=1, mode="clip")
+                later *= carried[k, b]
+                pairs[a, b] = (
+                    pairs.get((a, b), 0) + raw.take(here[k], axis=1, mode="clip") @ later.T
+                )
+    onward = np.zeros((m, size, p))
+    for (a, b), product in pairs.items():
+        onward[a] += basis.transform.T @ product @ basis.transform @ basis.loadings[b]
+    return moment, onward
 
 
 def solve(batches: Batches, policy: Policy, method: Method) -> Solution:
     basis, log = batches.basis, batches.log
     p, centre = basis.loadings.shape[2], log.rewards.centre
     sums = partial(_sums, basis, policy, centre)
-    gram, moment, onward = add_up(sweep(sums, [batches], "Solving for the value"))
+    (_, gram), (moment, onward) = batches.total(sums, "Solving for the value")
     stacked = basis.loadings.reshape(-1, p)
     usual = _RIDGE * (1 - log.process.discount)
     strength = 1 if log.state.sieves else _SLIGHT

@@ -12,7 +12,7 @@ from qformula.arrays import Floats, Ints, Mask
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.table import Table
 from qformula.process.basis import Basis
-from qformula.process.batches import Batch, Batches, sweep
+from qformula.process.batches import Batch, Batches
 from qformula.process.fingerprint import Fingerprint
 from qformula.process.policies import Rule
 from qformula.process.store import add_up
@@ -85,24 +85,29 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
 
     options, shown = log.options, basis.features.shown
 
-    def totals(part: Iterable[Batch]) -> Sequence[Floats]:
+    def moments(slopes: Floats, before: Floats, batch: Batch) -> Floats:
+        moves, both = batch.moves, batch.times(np.hstack([slopes, before]))
+        available = options.allowed(batch.states, gate).T & shown
+        best = _best(sign * both[:, m:], available, _TIE * scale)[moves.next_row]
+        onward = np.clip(centre + both[moves.next_row, best], low, high)
+        return batch.moments(moves.weight * (moves.reward + moves.discount * onward - centre), m)
+
+    def first_pass(part: Iterable[Batch]) -> Sequence[Floats]:
         return add_up(
-            (b.gram(m), b.moments(w := b.moves.weight, m), w @ b.moves.discount, w.sum())
+            (
+                moments(flat, flat, b),
+                b.moments(w := b.moves.weight, m),
+                w @ b.moves.discount,
+                w.sum(),
+            )
             for b in part
         )
 
-    def moments(slopes: Floats, before: Floats, part: Iterable[Batch]) -> Floats:
-        moment = np.zeros((m, size))
-        for batch in part:
-            moves, both = batch.moves, batch.times(np.hstack([slopes, before]))
-            available = options.allowed(batch.states, gate).T & shown
-            best = _best(sign * both[:, m:], available, _TIE * scale)[moves.next_row]
-            onward = np.clip(centre + both[moves.next_row, best], low, high)
-            target = moves.weight * (moves.reward + moves.discount * onward - centre)
-            moment += batch.moments(target, m)
-        return moment
+    def later_pass(slopes: Floats, before: Floats, part: Iterable[Batch]) -> Sequence[Floats]:
+        return [sum(moments(slopes, before, batch) for batch in part)]
 
-    gram, sums, discounts, total = add_up(sweep(totals, [batches], "Learning"))
+    slopes = before = flat = np.zeros((size, m))
+    (_, gram), (moment, sums, discounts, total) = batches.total(first_pass, "Learning, pass 1")
     stacked = basis.loadings.reshape(-1, p)
     inverse = np.linalg.inv(basis.combine(gram) + _RIDGE * basis.penalty)
 
@@ -110,12 +115,13 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
         return np.asarray(basis.loadings @ (inverse @ (moment.ravel() @ stacked))).T
 
     level = regress(sums)  # the constant 1, as the regression sees it
-    slopes = before = np.zeros((size, m))
     most = max_iterations or max(200, int(20 / (1 - discount)))
     converged, count, stride, last = False, 0, 0.5, 0.0
     while count < most and not converged:
-        parts = sweep(partial(moments, slopes, before), [batches], f"Learning, pass {count + 1}")
-        change = regress(sum(parts)) - slopes
+        if count:
+            again = partial(later_pass, slopes, before)
+            (moment,) = batches.total(again, f"Learning, pass {count + 1}")[1]
+        change = regress(moment) - slopes
         # The level of Q would creep to its limit at the discount's rate. Stepping part of the way
         # there at once moves no fixed point.
         rate = discounts / total

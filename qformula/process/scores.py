@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
-from qformula.arrays import Floats, sum_by
+from qformula.arrays import Floats, Ints, sum_by
 from qformula.process.batches import Batch, Batches, sweep
 from qformula.process.bellman import Solution
-from qformula.process.store import add_up
 
 _MOST_SHARE = 0.9
 
@@ -75,43 +74,57 @@ class ScoreSums:
 
 
 def sum_scores(solutions: Sequence[Solution], batches: Sequence[Batches]) -> ScoreSums:
-    sums = partial(_sums, solutions, batches[0].log.n_clusters)
-    return ScoreSums(tuple(solutions), *add_up(sweep(sums, batches, "Summing the scores")))
+    log, transform = batches[0].log, linalg.block_diag(*(s.basis.transform for s in solutions))
+    m, width = len(log.options.values), len(transform)
+    sums, meat = np.zeros((2, m, log.n_clusters, width)), np.zeros((m, width, width))
+    parts = sweep(partial(_sums, solutions, log.n_clusters), batches, "Summing the scores")
+    for clusters, own, squares in parts:
+        sums[:, :, clusters] += own
+        meat += squares
+    by_cluster, exposure = sums @ transform
+    return ScoreSums(tuple(solutions), by_cluster, exposure, transform.T @ meat @ transform)
 
 
 def _sums(
     solutions: Sequence[Solution], n_clusters: int, *batches: Iterable[Batch]
-) -> tuple[Floats, Floats, Floats]:
+) -> tuple[Ints, Floats, Floats]:
+    """A piece's clusters, their (2, options, clusters, K) scores and exposure, and its meat."""
+    hats = [
+        None if s.hat is None else s.basis.transform @ s.hat @ s.basis.transform.T
+        for s in solutions
+    ]
     m, width = len(solutions[0].basis.loadings), sum(s.basis.size for s in solutions)
-    by_cluster, exposure = np.zeros((2, m, n_clusters, width))
-    meat = np.zeros((m, width, width))
+    sums, meat = np.zeros((2, m, n_clusters, width)), np.zeros((m, width, width))
+    seen = np.zeros(n_clusters, dtype=bool)
     for views in zip(*batches, strict=True):
-        moves = views[0].moves
-        errors = [
-            _inflated(s, view) * moves.weight for s, view in zip(solutions, views, strict=True)
-        ]
-        for g, (a, members, _) in enumerate(views[0].groups):
-            phis = [view.groups[g][2] for view in views]
-            scores = np.hstack(
-                [phi * e[members, None] for phi, e in zip(phis, errors, strict=True)]
-            )
-            clusters, cluster = np.unique(moves.subject[members] % n_clusters, return_inverse=True)
-            by_cluster[a, clusters] += sum_by(cluster, scores, len(clusters))
-            exposure[a, clusters] += np.hstack([sum_by(cluster, x, len(clusters)) for x in phis])
-            meat[a] += scores.T @ scores
-    return by_cluster, exposure, meat
+        errors = [_inflated(*side) for side in zip(solutions, hats, views, strict=True)]
+        for a, members, rows in views[0].groups:
+            raws = [view.raw[rows].T for view in views]
+            scores = np.empty((width, len(members)))
+            for raw, error, out in zip(
+                raws, errors, np.split(scores, [len(raws[0])]), strict=False
+            ):
+                np.multiply(raw, error[members], out=out)
+            meat[a] += scores @ scores.T
+            subject = views[0].moves.subject[members]
+            starts = np.flatnonzero(np.diff(subject, prepend=-1))
+            clusters, cluster = np.unique(subject[starts] % n_clusters, return_inverse=True)
+            seen[clusters] = True
+            for total, parts in zip(sums, ([scores], raws), strict=True):
+                by_subject = np.vstack([np.add.reduceat(x, starts, axis=1) for x in parts])
+                total[a, clusters] += sum_by(cluster, by_subject.T, len(clusters))
+    return np.flatnonzero(seen), sums[:, :, seen], meat
 
 
-def _inflated(solution: Solution, batch: Batch) -> Floats:
-    """Residuals as if each transition had been left out, since a fit hugs isolated ones."""
-    residuals = solution.residuals(batch)
-    if solution.hat is not None:
-        for a, members, phi in batch.groups:
-            leverage = (
-                np.einsum("ij,ij->i", phi @ solution.hat[a], phi) * batch.moves.weight[members]
-            )
+def _inflated(solution: Solution, hat: Floats | None, batch: Batch) -> Floats:
+    """Weighted residuals as if each had been left out, since a fit hugs isolated transitions."""
+    residuals, weight = solution.residuals(batch), batch.moves.weight
+    if hat is not None:
+        for a, members, rows in batch.groups:
+            raw = batch.raw[rows].T
+            leverage = np.einsum("ji,ji->i", hat[a] @ raw, raw) * weight[members]
             residuals[members] /= 1 - np.minimum(leverage, solution.most_leverage)
-    return residuals
+    return residuals * weight
 
 
 def margin(

@@ -17,7 +17,7 @@ from scipy import special
 from qformula.arrays import Floats
 from qformula.formula.design import Design
 from qformula.process.basis import Features, factorise, learn_basis, learn_design
-from qformula.process.batches import Batch, Batches, sweep
+from qformula.process.batches import Batch, Batches
 from qformula.process.log import Log
 from qformula.process.store import add_up
 
@@ -77,12 +77,12 @@ def _suffices(smaller: Design, batches: Sequence[Batches], fits: Sequence[Fitted
     features = factorise(smaller, log)[0]
     first = log.sample.states.take(log.sample.moves.row[:1])
     origin = np.r_[0, features(first)[0, 1:]]
-    total, *sums = add_up(
-        found
+    parts = [
+        part.total(partial(_sums, fit, features, origin), "Sizing the basis")
         for part, fit in zip(batches, fits, strict=True)
-        for found in sweep(partial(_sums, fit, features, origin), [part], "Sizing the basis")
-    )
-    (fine, p), (rough, q) = _explained(*sums[:2]), _explained(*sums[2:])
+    ]
+    gram, total, *sums = add_up((grams[0], *found) for grams, found in parts)
+    (fine, p), (rough, q) = _explained(gram, sums[0]), _explained(*sums[1:])
     n = sum(part.log.n for part in batches)
     if (
         p <= q
@@ -97,7 +97,7 @@ def _suffices(smaller: Design, batches: Sequence[Batches], fits: Sequence[Fitted
 def _sums(
     fit: Fitted, smaller: Features, origin: Floats, batches: Iterable[Batch]
 ) -> Sequence[Floats]:
-    """The targets' sum of squares; and each basis's Gram matrices and moments, by action."""
+    """The targets' sum of squares, their moments, and the smaller basis's Grams and moments."""
     m = len(smaller.shown)
 
     def of(batch: Batch) -> list[Floats]:
@@ -105,13 +105,10 @@ def _sums(
         # Each block has its own policy, and so its own level, which is not at issue.
         target = target - target.mean()
         coarse -= origin
-        found = [target @ target]
-        for x in (batch.phi, coarse):
-            gram, moment = np.zeros((m, x.shape[1], x.shape[1])), np.zeros((m, x.shape[1]))
-            for a, members, rows in batch.by_action:
-                gram[a], moment[a] = x[rows].T @ x[rows], target[members] @ x[rows]
-            found += [gram, moment]
-        return found
+        gram, moment = np.zeros((m, len(origin), len(origin))), np.zeros((m, len(origin)))
+        for a, members, rows in batch.groups:
+            gram[a], moment[a] = coarse[rows].T @ coarse[rows], target[members] @ coarse[rows]
+        return [target @ target, batch.moments(target, m), gram, moment]
 
     return add_up(map(of, batches))
 
