@@ -252,3 +252,8 @@ def test_an_untried_action_may_end_the_episode():
 def test_a_block_must_be_coded_like_the_first(changes):
     with pytest.raises(qf.DataError, match=f"Block 2.*{next(iter(changes))!r} holds"):
         qf.start_on_policy(A.process(), LOG).add(A.simulate(10, 20, rng=2).assign(**changes))
+
+
+def test_a_misspelt_option_of_the_loop_gets_a_suggestion():
+    with pytest.raises(qf.QFormulaError, match="Did you mean 'epsilon'"):
+        qf.run_on_policy(A.process(), LOG, A.simulator(5, 5, rng=1), epsilom=0.1)

@@ -289,3 +289,15 @@ def test_wavelets_give_the_value_too():
     found = qf.evaluate_policy(process, A.simulate(200, 70, rng=8), A.policy).value(at=STATES)
     assert (abs(found["estimate"] - [-0.063, 0.437]) < 3 * found["std_error"]).all()
     assert found["std_error"].max() < 0.15
+
+
+@pytest.mark.parametrize("method", ["default", "published"])
+def test_a_policy_less_itself_is_exactly_nothing(method):
+    log = LOG.assign(action=LOG["action"] * (LOG["x1"] < 0.8))  # so that the overlap is poor
+    result = qf.evaluate_policy(A.process(), log, "x1 > 0", method=method)
+    same = result.versus(lambda states: states["x1"] > 0)
+    for found in (same.value(), same.value(at=STATES), same.value(over=STATES)):
+        assert (found == 0).all(axis=None)
+    assert "Poor overlap" not in repr(same)
+    # These act alike at both states, but not later.
+    assert (result.versus("x1 > 0.2").value(at=STATES)["std_error"] > 0.001).all()

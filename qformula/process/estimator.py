@@ -175,6 +175,17 @@ class Estimator:
             (by_state @ weights)[:, None], loads, (unseen @ shares)[:, None], is_remote, sampled
         )
 
+    def _differ(self, loads: list[list[Floats]]) -> Mask:
+        """False where two policies act alike both at the states asked about and after any other."""
+        differ = np.full(len(loads[0][0]), len(self.sides) == 1)
+        for sums, load in zip(self._sums, loads, strict=True):
+            first, last = sums.solutions[0], sums.solutions[-1]
+            # Only policies that agree at every next state in the log solve the same equations.
+            if not np.array_equal(first.bread, last.bread) or last.policy.is_behaviour:
+                return np.ones_like(differ)
+            differ |= (load[0] + load[-1]).any(axis=(1, 2))
+        return differ
+
     def _pool(
         self,
         values: Floats,
@@ -206,10 +217,13 @@ class Estimator:
         if self.method.published:
             allowance = np.zeros(len(remote))
         estimate = (weights * values).sum(axis=0)
+        # Where two policies are one, so are their errors, whatever the log lacks.
+        differ = self._differ(loads) | remote
+        estimate, error, half, allowance = np.where(differ, [estimate, error, half, allowance], 0)
         figures = np.array(
             [estimate, error, estimate - half - allowance, estimate + half + allowance]
         )
-        filled_in = spread.prior / np.maximum(error**2, np.finfo(float).tiny)
+        filled_in = differ * spread.prior / np.maximum(error**2, np.finfo(float).tiny)
         return Values(figures, np.array([values, errors, weights]), allowance, filled_in)
 
 

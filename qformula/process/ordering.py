@@ -98,8 +98,8 @@ class _Rows:
     trail: Ints  # subject * limits.BLOCKS + segment
     time: np.ndarray
 
-    def __getitem__(self, rows: Ints) -> _Rows:
-        return _Rows(self.frame.take(rows), self.trail[rows], self.time[rows])
+    def __getitem__(self, rows: Ints | slice) -> _Rows:
+        return _Rows(self.frame.iloc[rows], self.trail[rows], self.time[rows])
 
 
 def _joined(parts: Sequence[_Rows]) -> _Rows:
@@ -109,7 +109,7 @@ def _joined(parts: Sequence[_Rows]) -> _Rows:
 
 def order(process: Process, store: Store, parts: list[Held], segment: Ints | None) -> Ordered:
     """It empties `parts`, so that each copy of the log is freed once the next is made."""
-    census = _Census(process, store.map(partial(_look, process), zip(parts), _LABEL))
+    census = _Census(process, store.map(partial(_look, process), enumerate(parts), _LABEL))
     if not (n_rows := sum(census.sizes)):
         raise DataError("The log has no rows.")
     groups = batched_by_size(census.sizes, _SORTED_AT_ONCE * STRETCH)
@@ -164,11 +164,11 @@ def _ids(process: Process, frame: pd.DataFrame) -> pd.Series:
     return frame[process.id].reset_index(drop=True)
 
 
-def _look(process: Process, frame: pd.DataFrame) -> _Look:
+def _look(process: Process, number: int, frame: pd.DataFrame) -> _Look:
     provenance, frame = str(frame.attrs.get("provenance", "")), frame.copy(deep=False)
     frame.attrs = {}
     time, known, dated = clock.stamps(frame[process.time], process.time)
-    ids, rng = _ids(process, frame), np.random.default_rng(len(frame))
+    ids, rng = _ids(process, frame), np.random.default_rng(number)
     timed = np.flatnonzero(known & ids.notna().to_numpy())
     keys = rng.choice(timed, rng.binomial(len(timed), min(1, _KEYS / STRETCH)))
     cells = {name: x.take(np.flatnonzero(x.notna())[:1]) for name, x in frame.items()}
@@ -275,7 +275,7 @@ def _cut(
     size: int, starts: Ints, offset: int, carry: tuple[int, int, Any], *runs: _Rows
 ) -> dict[int, Stretch]:
     """The stretches that begin in the first of `runs`, whose first subject may `carry` on."""
-    rows = _joined(runs)
+    rows = _joined([runs[0], *(run[:size] for run in runs[1:])])
     subject, segment = np.divmod(rows.trail, limits.BLOCKS)
     position = np.arange(len(subject))
     first = np.maximum.accumulate(np.where(np.diff(subject, prepend=-1) > 0, position, 0))

@@ -254,7 +254,7 @@ def _model_notes(outline: Outline) -> Iterator[str]:
     if outline.account.gaps_hide_endings:
         yield (
             "Gaps are taken to hide endings as often as other rows. If endings are always"
-            " recorded, they count for too much: add a row, not terminal, for each missed decision."
+            " recorded, they count for too much: give endings_recorded='always'."
         )
     if outline.account.reweighted:
         yield "Endings are weighted down, to balance the continuing transitions that were lost."
