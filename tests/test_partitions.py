@@ -164,13 +164,11 @@ def test_summaries_are_the_whole_logs_and_not_each_pieces(small_pieces, monkeypa
     plain = qf.evaluate_policy(replace(LINEAR, terminal="t == 40"), log, 1).value()
     centred = qf.evaluate_policy(LINEAR, log.assign(reward=log["reward"] - log["reward"].mean()), 1)
     small_pieces()
+    monkeypatch.setattr(inspection, "PRIMER", 10)
     process = replace(LINEAR, formula="center(reward) ~ action * (x1 + x2)")
     assert_same([qf.evaluate_policy(process, shuffled(log), 1).value()], [centred.value()])
-    monkeypatch.setattr(inspection, "PRIMER", 10)
     process = replace(LINEAR, terminal="t == max(t)")
     assert_same([qf.evaluate_policy(process, shuffled(log), 1).value()], [plain])
-    with pytest.raises(qf.FormulaError, match="sum.reward. would be too small"):
-        read_log(replace(LINEAR, formula="I(reward / sum(reward)) ~ action"), log)
 
 
 EPISODES = TABULAR.simulate(60, 30, rng=1)

@@ -291,7 +291,7 @@ def test_missed_visits_do_not_change_the_rate_of_endings(recorded, dropout):
     kept = (rng.random(len(log)) > 0.3) | ((recorded == "always") & log["terminal"])
     log = log[kept & ~pd.Series(rng.random(len(log)) < dropout).groupby(log["id"]).cummax()]
     if dropout or recorded != "always":  # either leaves subjects who stop without an ending
-        with pytest.raises(qf.DataError, match="cannot show whether endings.*endings_recorded="):
+        with pytest.raises(qf.DataError, match=r"cannot show whether endings.*endings_recorded="):
             qf.evaluate_policy(process, log, 1)
         process = replace(process, endings_recorded=recorded)
     result = qf.evaluate_policy(process, log, 1)

@@ -64,7 +64,7 @@ def _sums(
         for a, members, _ in batch.groups:
             here, following = moves.row[members], moves.next_row[members]
             carried = chances[following] * moves.discount[members, None]  # whose weights are one
-            for b in np.flatnonzero(carried.any(axis=0)):
+            for b in np.flatnonzero(carried.any(axis=0)).tolist():
                 k = np.flatnonzero(carried[:, b])
                 later = raw.take(following[k], axis=1, mode="clip")
                 later *= carried[k, b]

@@ -12,19 +12,19 @@ import pandas as pd
 
 from qformula import limits
 from qformula.arrays import Floats, Ints, Mask
-from qformula.errors import DataError, FormulaError
+from qformula.errors import DataError
 from qformula.formula.evaluate import Evaluator
-from qformula.formula.syntax import Call, Node, deparse, parse, walk
+from qformula.formula.syntax import parse
 from qformula.formula.table import Table, check_labels
 from qformula.formula.values import Factor, as_factor, is_missing, label
 from qformula.process import clock, endings, totals
-from qformula.process.levels import Examples, first_rows
-from qformula.process.ordering import Ordered, Stretch
+from qformula.process.levels import Examples, FirstRows, first_rows
+from qformula.process.ordering import Ordered, Stretch, join
 from qformula.process.spec import Process
 from qformula.process.state import State
 from qformula.trial.options import Options, find_options
 
-PRIMER = 200_000  # rows that fix each column's type, and summaries in the reward and conditions
+PRIMER = 200_000  # rows that fix each column's type, and that stand for the log's lags
 _LABEL = "Checking the log"
 
 
@@ -66,9 +66,10 @@ def inspect_log(
         outlines.append(found)
         examples.add(levels)
     _refuse_repeats(process, log, outlines)
-    primer = _primer(process, log, outlines, examples)
-    outcomes = Outcomes(process, Evaluator(process.functions))
-    outcomes.reward(primer), outcomes.flag(primer)
+    # All the rows, or a sample of them that shows every level.
+    drawn = np.random.default_rng(0).choice(log.n, min(log.n, PRIMER), replace=False)
+    primer = log.gather(np.unique(np.concatenate([drawn, *examples.positions().values()])))
+    outcomes = _outcomes(process, log, primer)
     untimed = log.store.map(partial(_flagged, outcomes), zip(log.untimed), _LABEL)
     endings.require_timed(process, sum(untimed))
 
@@ -100,26 +101,19 @@ class _Outline:
     least: float  # lag
     longest: int
     sums: totals.Sums
-    extremes: dict[str, list[tuple[float, int]]]  # the least and greatest, with their positions
 
 
 def _outline(
     summed: set[str], evaluated: Sequence[str], stretch: Stretch
-) -> tuple[_Outline, dict[str, dict[Hashable, int] | None]]:
+) -> tuple[_Outline, dict[str, FirstRows]]:
     twins, rows = np.flatnonzero(stretch.lag == 0), np.arange(stretch.table.n)
-    extremes = {}
-    for name in evaluated:
-        if isinstance(x := stretch.table[name], np.ndarray) and not np.isnan(x).all():
-            ends = int(np.nanargmin(x)), int(np.nanargmax(x))
-            extremes[name] = [(x[k], stretch.start + k) for k in ends]
     found = _Outline(
         np.r_[len(twins), stretch.start + twins[:1], stretch.subject[twins[:1]]],
         float(np.fmin.reduce(stretch.lag, initial=np.inf)),
         int(stretch.step.max()) + 1,
         totals.column_sums(stretch, summed),
-        extremes,
     )
-    return found, {n: first_rows(stretch, n, rows, limits.DESIGN_COLUMNS) for n in evaluated}
+    return found, {n: first_rows(stretch, n, rows) for n in evaluated}
 
 
 def _refuse_repeats(process: Process, log: Ordered, outlines: Sequence[_Outline]) -> None:
@@ -134,24 +128,24 @@ def _refuse_repeats(process: Process, log: Ordered, outlines: Sequence[_Outline]
         )
 
 
-def _primer(
-    process: Process, log: Ordered, outlines: Sequence[_Outline], examples: Examples
-) -> Table:
-    """All the rows, or a sample of them with every level and each column's extremes."""
-    if log.n <= PRIMER:
-        return log.gather(np.arange(log.n))
-    nodes: list[Node] = [process.sides[0], *([parse(process.terminal)] if process.terminal else [])]
-    for part in (part for node in nodes for part in walk(node)):
-        if isinstance(part, Call) and part.function in {"sum", "np.sum"} - set(process.functions):
-            raise FormulaError(
-                f"In a log of over {PRIMER:,} rows, summaries come from a sample, so"
-                f" {deparse(part)} would be too small. Write its value instead."
-            )
-    rows = [np.random.default_rng(0).choice(log.n, PRIMER, replace=False)]
-    for name in {name for x in outlines for name in x.extremes}:
-        pairs = [pair for x in outlines for pair in x.extremes.get(name, ())]
-        rows.append(np.array([min(pairs)[1], max(pairs)[1]]))
-    return log.gather(np.unique(np.concatenate([*rows, *examples.positions().values()])))
+def _outcomes(process: Process, log: Ordered, primer: Table) -> Outcomes:
+    def fixed_on(table: Table) -> Outcomes:
+        found = Outcomes(process, Evaluator(process.functions))
+        found.reward(table), found.flag(table)
+        return found
+
+    outcomes = fixed_on(primer)
+    memory = outcomes.evaluator
+    if primer.n == log.n or not any(set(call) - {"levels"} for call in memory.calls.values()):
+        return outcomes
+    # A summary such as mean(y) defines the reward or the ending, so a sample's will not do.
+    names = [name for name in memory.columns if name in primer]
+    columns = log.store.map(partial(_own_rows, names), zip(log.held), _LABEL)
+    return fixed_on(Table(join(columns)))
+
+
+def _own_rows(names: list[str], stretch: Stretch) -> pd.DataFrame:
+    return stretch.frame.loc[stretch.own, names].reset_index(drop=True)
 
 
 def _flagged(outcomes: Outcomes, frame: pd.DataFrame) -> int:
@@ -164,7 +158,7 @@ class _Details:
     regular: bool
     total: tuple[Hashable, int] | None  # a totals row's index and subject
     marks: Counter[str]
-    actions: list[dict[Hashable, int] | None]  # outside terminal rows, and in all rows
+    actions: list[FirstRows]  # outside terminal rows, and in all rows
 
 
 def _examine(
@@ -179,17 +173,14 @@ def _examine(
         clock.on_grid(lags, least),
         (table.index[found[0]], int(part.subject[found[0]])) if len(found) else None,
         endings.count_marks(part, flagged, given & ~np.isnan(reward), reward),
-        [
-            first_rows(part, name, np.flatnonzero(rows), limits.DESIGN_COLUMNS)
-            for rows in (given & ~flagged, given)
-        ],
+        [first_rows(part, name, np.flatnonzero(rows)) for rows in (given & ~flagged, given)],
     )
 
 
 def _options(
-    process: Process, log: Ordered, found: Sequence[dict[Hashable, int] | None]
+    process: Process, log: Ordered, found: Sequence[FirstRows]
 ) -> tuple[Options, dict[str, int]]:
-    name, examples = process.treatment, Examples(limits.DESIGN_COLUMNS)
+    name, examples = process.treatment, Examples()
     for rows in found:
         examples.add({name: rows})
     positions = examples.positions().get(name)

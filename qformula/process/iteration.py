@@ -104,7 +104,7 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
         )
 
     def later_pass(slopes: Floats, before: Floats, part: Iterable[Batch]) -> Sequence[Floats]:
-        return [sum(moments(slopes, before, batch) for batch in part)]
+        return add_up([moments(slopes, before, batch)] for batch in part)
 
     slopes = before = flat = np.zeros((size, m))
     (_, gram), (moment, sums, discounts, total) = batches.total(first_pass, "Learning, pass 1")

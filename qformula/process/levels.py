@@ -4,9 +4,14 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
+from qformula import limits
 from qformula.arrays import Ints
 from qformula.formula.values import Column, Factor, as_factor, take
 from qformula.process.ordering import Sheet
+
+LEVELS = limits.DESIGN_COLUMNS + 1  # with one for a missing value
+
+FirstRows = dict[Hashable, int] | None  # None if the column is not discrete
 
 
 def codes(column: Column) -> np.ndarray:
@@ -14,7 +19,7 @@ def codes(column: Column) -> np.ndarray:
     return column if isinstance(column, np.ndarray) else as_factor(column).codes
 
 
-def first_rows(sheet: Sheet, name: str, rows: Ints, most: int) -> dict[Hashable, int] | None:
+def first_rows(sheet: Sheet, name: str, rows: Ints, most: int = LEVELS) -> FirstRows:
     """The position of each level among `rows`. None if they plainly show over `most` numbers."""
     column = sheet.table[name]
     values = codes(column)[rows]
@@ -23,23 +28,27 @@ def first_rows(sheet: Sheet, name: str, rows: Ints, most: int) -> dict[Hashable,
     first = rows[np.unique(values, return_index=True)[1]]
     if isinstance(column, Factor):
         keys = take(column, first).labels().tolist()
+    elif len(first) > LEVELS:
+        return None
     else:
         keys = [None if np.isnan(x) else x for x in codes(column)[first].tolist()]
     return dict(zip(keys, (sheet.start + first).tolist(), strict=True))
 
 
 class Examples:
-    """The first row of each level of each column, until it has shown more than `most` levels."""
+    """The first row of each level of each column that is discrete. Text may have `most` levels."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int = LEVELS) -> None:
         self._most = most
-        self._found: dict[str, dict[Hashable, int] | None] = {}
+        self._found: dict[str, FirstRows] = {}
 
-    def add(self, later: Mapping[str, dict[Hashable, int] | None]) -> None:
+    def add(self, later: Mapping[str, FirstRows]) -> None:
         for name, rows in later.items():
-            known = self._found.get(name, {})
-            known = None if known is None or rows is None else rows | known
-            self._found[name] = known if known is not None and len(known) <= self._most else None
+            known, self._found[name] = self._found.get(name, {}), None
+            if known is not None and rows is not None:
+                known = rows | known
+                if len(known) <= (self._most if any(isinstance(x, str) for x in known) else LEVELS):
+                    self._found[name] = known
 
     def positions(self) -> dict[str, Ints]:
         found = self._found.items()

@@ -21,7 +21,7 @@ from qformula.process.levels import codes
 from qformula.process.ordering import Sheet, Sheets
 from qformula.process.spec import Process
 from qformula.process.state import State
-from qformula.process.store import Held
+from qformula.process.store import Bulky, Held
 from qformula.trial.options import Options
 
 _Result = TypeVar("_Result")
@@ -33,7 +33,7 @@ SPANS = 2**17
 
 
 @dataclass(frozen=True)
-class Transitions:
+class Transitions(Bulky):
     """(transitions,) arrays, in order of subject and time."""
 
     row: Ints  # of the state, in the accompanying table
@@ -284,7 +284,7 @@ class Log:
         if self.n > SAMPLE:
             first: dict[int, int] = {}
             for offset, extent in zip(self.offsets, self.extents, strict=False):
-                for a in np.flatnonzero(extent.actions):
+                for a in np.flatnonzero(extent.actions).tolist():
                     first.setdefault(a, offset + extent.first_of_action[a])
             drawn = np.random.default_rng(0).choice(self.n, SAMPLE, replace=False)
             drawn = np.union1d(drawn, list(first.values()))

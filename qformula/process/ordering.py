@@ -21,7 +21,7 @@ from qformula.formula.table import Table
 from qformula.process import clock
 from qformula.process.partitions import Coding, batched_by_size, recode
 from qformula.process.spec import Process
-from qformula.process.store import Held, Store
+from qformula.process.store import Bulky, Held, Store
 
 STRETCH = 2**18
 _SORTED_AT_ONCE = 4  # stretches' worth of rows
@@ -30,7 +30,7 @@ _LABEL = "Sorting the log"
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Sheet(Bulky):
     """Successive rows of the ordered log, and then one more, which supplies a next state."""
 
     start: int  # the first row's position in the log
@@ -93,7 +93,7 @@ class Ordered(Sheets):
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _Rows(Bulky):
     frame: pd.DataFrame
     trail: Ints  # subject * limits.BLOCKS + segment
     time: np.ndarray
@@ -120,9 +120,9 @@ def order(process: Process, store: Store, parts: list[Held], segment: Ints | Non
     )
     parts.clear()
     buckets = defaultdict(list)
-    while dealt:
-        for key, held in dealt.pop(0).items():
-            buckets[key].append(held)
+    for found in dealt:
+        while found:
+            buckets[key := next(iter(found))].append(found.pop(key))
     untimed = buckets.pop(-1, [])
     if not buckets:
         raise DataError(
@@ -191,24 +191,26 @@ class _Census:
 
     def __init__(self, process: Process, looks: Iterable[_Look]) -> None:
         codings: dict[str, Coding] = {}
-        self.sizes, ids, key_ids, key_times, clocks, sources = [], [], [], [], set(), {}
+        self.sizes, ids, key_ids, key_times, clocks, sources = [], [], [], [], set(), set()
+        pending = 0
         for look in looks:
             self.sizes.append(look.n)
             for name, cell in look.cells.items() if look.n else ():
                 codings.setdefault(name, Coding(name)).add(cell)
             ids.append(look.ids)
-            if sum(map(len, ids)) > 2 * len(ids[0]) + STRETCH:  # a day's file repeats every id
-                ids = [_pooled(ids).drop_duplicates()]
+            pending += len(look.ids)
+            if pending > len(ids[0]) + STRETCH:  # a day's file repeats every id
+                ids, pending = [_pooled(ids).drop_duplicates()], 0
             key_ids.append(look.key_ids)
             key_times.append(look.key_times)
             clocks |= look.dated
-            sources[look.provenance] = None
+            sources.add(look.provenance)
         if len(clocks) > 1:
             raise DataError(
                 f"The time {process.time!r} holds dates in some partitions, and numbers in others."
                 " Code it alike in all."
             )
-        self.dated, self.provenance = True in clocks, " ".join(filter(None, sources))
+        self.dated, self.provenance = True in clocks, " ".join(sorted(sources - {""}))
         cells = _pooled(ids).drop_duplicates()
         subject, self.ids = clock.subjects(cells, process.id or "subject")
         roll = _Roll(pd.Index(cells, dtype=cells.dtype), subject)

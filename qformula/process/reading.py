@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from qformula.formula.table import Table
 from qformula.formula.values import as_factor, is_missing
 from qformula.process import clock, endings
 from qformula.process.inspection import Inspection, inspect_log
-from qformula.process.levels import Examples, first_rows
+from qformula.process.levels import Examples, FirstRows, first_rows
 from qformula.process.log import Account, Log, Piece, Spans, Transitions
 from qformula.process.ordering import Ordered, Sheets, Stretch, join, order
 from qformula.process.partitions import Partitions
@@ -288,7 +288,7 @@ def _openings(
     step = enough.argmax() if enough.any() else tally.first_complete
     most = min(limits.DESIGN_COLUMNS, max(2, tally.counts["complete"] // 10))
     tasks = zip(log.held, (part["complete"] for part in linked), strict=True)
-    frames, subjects, witnesses = [], [], Examples(limits.DESIGN_COLUMNS + 1)
+    frames, subjects, witnesses = [], [], Examples()
     for frame, subject, levels in log.store.map(partial(_open, reader, step, most), tasks, _LABEL):
         frames.append(frame)
         subjects.append(subject)
@@ -299,7 +299,7 @@ def _openings(
 
 def _open(
     reader: _Reader, step: float, most: int, stretch: Stretch, complete: Mask
-) -> tuple[pd.DataFrame, Ints, dict[str, dict[Hashable, int] | None]]:
+) -> tuple[pd.DataFrame, Ints, dict[str, FirstRows]]:
     rows = np.flatnonzero(complete)
     start = rows[stretch.step[rows] == step]
     levels = {name: first_rows(stretch, name, rows, most) for name in reader.state.columns}

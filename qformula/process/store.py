@@ -39,6 +39,13 @@ class Held:
         return Held, (self.get(),)
 
 
+class Bulky:
+    """Dask spills and moves values by their size, which must count the arrays that they hold."""
+
+    def __sizeof__(self) -> int:
+        return sum(getattr(x, "nbytes", 0) or sys.getsizeof(x) for x in vars(self).values())
+
+
 class Store:
     """This process's memory. `label` names a progress bar."""
 
