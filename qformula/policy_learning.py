@@ -88,7 +88,8 @@ def learn_policy(
     Parameters
     ----------
     log
-        A pandas or polars frame with a row for each subject and time, in any order.
+        A row for each subject and time, in any order: a pandas, polars or Dask frame, or the path
+        of a Parquet file or folder.
     maximize
         False if the reward is a cost.
     max_iterations
