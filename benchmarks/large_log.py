@@ -42,8 +42,11 @@ def analyse(folder, args):
     process = replace(A.process(), formula=f"reward ~ action * sieve(x1, x2{df})")
     with ExitStack() as stack:
         if args.workers:
+            import dask
             from distributed import Client
 
+            # Dask's own setting has Linux hand back every temporary array, which is slow.
+            dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None})
             local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
             stack.enter_context(
                 Client(n_workers=args.workers, threads_per_worker=1, memory_limit="2GiB", **local)

@@ -130,7 +130,8 @@ def evaluate_policy(
     Parameters
     ----------
     log
-        A pandas or polars frame with a row for each subject and time, in any order.
+        A row for each subject and time, in any order: a pandas, polars or Dask frame, or the path
+        of a Parquet file or folder.
     policy
         An action; an R expression, such as ``"ifelse(x > 0, 1, 0)"``; ``{action: probability}``;
         a policy learned from other data; or a function from a pandas frame of states to actions,

@@ -89,7 +89,8 @@ def sequential_value(
     Parameters
     ----------
     log
-        A pandas or polars frame with a row for each subject and time, in any order.
+        A row for each subject and time, in any order: a pandas, polars or Dask frame, or the path
+        of a Parquet file or folder.
     blocks
         (groups of subjects, periods). By default four blocks, or two below 4,000 transitions.
     learner

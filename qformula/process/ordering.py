@@ -5,6 +5,7 @@ The stretches depend on the rows alone, so no later sum can depend on how they w
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ STRETCH = 2**18
 _SORTED_AT_ONCE = 4  # stretches' worth of rows
 _KEYS = 64  # rows sampled in a stretch, to share out the sorting evenly
 _LABEL = "Sorting the log"
+_LOOKING_UP = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -121,8 +123,8 @@ def order(process: Process, store: Store, parts: list[Held], segment: Ints | Non
     parts.clear()
     buckets = defaultdict(list)
     for found in dealt:
-        while found:
-            buckets[key := next(iter(found))].append(found.pop(key))
+        for key in list(found):
+            buckets[key].append(found.pop(key))
     untimed = buckets.pop(-1, [])
     if not buckets:
         raise DataError(
@@ -229,8 +231,9 @@ class _Roll:
     def __call__(self, ids: pd.Series) -> Ints:
         """Each row's subject, or -1."""
         codes, distinct = pd.factorize(ids)
-        found = np.r_[self.subject, -1][self.cells.get_indexer(distinct.astype(self.cells.dtype))]
-        return np.asarray(np.r_[found, -1][codes])
+        with _LOOKING_UP:  # an index builds its table on first use, which threads must not share
+            places = self.cells.get_indexer(distinct.astype(self.cells.dtype))
+        return np.asarray(np.r_[self.subject[places], -1][codes])
 
 
 @dataclass(frozen=True)

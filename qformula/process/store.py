@@ -23,6 +23,7 @@ from qformula.workers import large_shipments
 
 _Result = TypeVar("_Result")
 Tasks = Iterable[Sequence[Any]]  # each call's arguments; one that is `Held` stands for its value
+_AHEAD = 3  # tasks for each of a cluster's threads
 
 
 class Held:
@@ -127,56 +128,49 @@ class Cluster(Store):
         self._client = client
 
     def map(self, function: Callable[..., _Result], tasks: Tasks, label: str) -> Iterator[_Result]:
-        calls = list(tasks)
-        return progress(self._in_order(self._submit(function, calls)), len(calls), label)
+        return (future.result() for future in self._started(function, tasks, label))
 
     def keep(self, function: Callable[..., Any], tasks: Tasks, label: str) -> list[Held]:
-        return self._held(list(self._submit(function, tasks)), label)
+        return [_remote(_finished(future)) for future in self._started(function, tasks, label)]
 
     def deal(
         self, function: Callable[..., dict[Any, Any]], tasks: Tasks, label: str
     ) -> list[dict[Any, Held]]:
-        submit = partial(self._client.submit, pure=False)
-        wholes = list(self._submit(function, tasks))
-        keys = deque(submit(list, whole) for whole in wholes)
-        found = []
-        for k in progress(range(len(wholes)), len(wholes), label):
-            whole, wholes[k] = wholes[k], None  # so that the workers may drop it
-            found.append({x: _remote(submit(getitem, whole, x)) for x in keys.popleft().result()})
-        return found
+        # These small steps go first, so that each whole is taken apart before it is spilled.
+        submit = partial(self._client.submit, pure=False, priority=1)
+        return [
+            {key: _remote(submit(getitem, whole, key)) for key in submit(list, whole).result()}
+            for whole in self._started(function, tasks, label)
+        ]
 
     def compute(self, delayed: Sequence[Any], label: str) -> list[Held]:
-        return self._held(self._client.compute(list(delayed)), label)
+        futures = self._client.compute(list(delayed))
+        return [_remote(_finished(future)) for future in progress(futures, len(futures), label)]
 
-    def _held(self, futures: list[Any], label: str) -> list[Held]:
-        for future in progress(futures, len(futures), label):
-            if error := future.exception():
-                raise error
-        return [_remote(future) for future in futures]
+    def _started(self, function: Callable[..., Any], tasks: Tasks, label: str) -> Iterator[Any]:
+        """Futures, in order. Only a few tasks run ahead, so that their results do not pile up."""
+        import cloudpickle  # type: ignore[import-untyped]  # it comes with Dask
 
-    def _submit(self, function: Callable[..., Any], tasks: Tasks) -> Iterator[Any]:
-        if self._client.status != "running":
+        client, calls, waiting = self._client, deque(tasks), deque[Any]()
+        if client.status != "running":
             raise QFormulaError(
                 "The Dask cluster that held this log has closed. Ask for values and summaries while"
                 " it is open."
             )
-        submit = partial(self._client.submit, pure=False)
         with large_shipments():  # the function travels once, and not with each task
-            shared = submit(pickle.loads, sys.modules["cloudpickle"].dumps(function))
-        for task in tasks:
-            yield submit(_call, shared, *(x.place if isinstance(x, Held) else x for x in task))
+            shared = client.submit(pickle.loads, cloudpickle.dumps(function), pure=False)
+        ahead = _AHEAD * max(1, sum(client.nthreads().values()))
+        for _ in progress(range(len(calls)), len(calls), label):
+            while calls and len(waiting) < ahead:
+                args = [x.place if isinstance(x, Held) else x for x in calls.popleft()]
+                waiting.append(client.submit(_call, shared, *args, pure=False))
+            yield waiting.popleft()
 
-    def _in_order(self, futures: Iterator[Any]) -> Iterator[Any]:
-        """Only a few tasks run ahead, so that their results do not pile up."""
-        waiting: deque[Any] = deque()
-        ahead = None
-        for future in futures:
-            waiting.append(future)
-            ahead = ahead or 4 * max(1, sum(self._client.nthreads().values()))
-            if len(waiting) > ahead:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+
+def _finished(future: Any) -> Any:
+    if error := future.exception():
+        raise error
+    return future
 
 
 def _remote(future: Any) -> Held:
