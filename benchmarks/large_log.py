@@ -49,7 +49,7 @@ def analyse(folder, args):
             dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None})
             local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
             stack.enter_context(
-                Client(n_workers=args.workers, threads_per_worker=1, memory_limit="2GiB", **local)
+                Client(n_workers=args.workers, threads_per_worker=1, memory_limit="3GiB", **local)
             )
         result = qf.evaluate_policy(process, folder, 1)
         size = result.glance().iloc[0]

@@ -19,7 +19,7 @@ from qformula.process.log import Log, Piece
 from qformula.process.store import add_up
 
 _KEPT = 2_000
-_COUNTED = 200_000
+_COUNTED = 200_000  # runs
 _LONGEST = 128
 _BY_CHANCE = 0.005  # the share of an unrelated log's runs that may match
 _VARIED = 0.8  # the least share of runs that occur once

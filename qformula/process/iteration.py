@@ -93,14 +93,11 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
         return batch.moments(moves.weight * (moves.reward + moves.discount * onward - centre), m)
 
     def first_pass(part: Iterable[Batch]) -> Sequence[Floats]:
+        """Also the weighted sums of phi and of the discount, and the total weight."""
+        weighted = ((batch, batch.moves.weight) for batch in part)
         return add_up(
-            (
-                moments(flat, flat, b),
-                b.moments(w := b.moves.weight, m),
-                w @ b.moves.discount,
-                w.sum(),
-            )
-            for b in part
+            (moments(flat, flat, b), b.moments(w, m), w @ b.moves.discount, w.sum())
+            for b, w in weighted
         )
 
     def later_pass(slopes: Floats, before: Floats, part: Iterable[Batch]) -> Sequence[Floats]:

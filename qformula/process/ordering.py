@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -109,6 +109,25 @@ def _joined(parts: Sequence[_Rows]) -> _Rows:
     return _Rows(join(part.frame for part in parts), trail, time)
 
 
+@dataclass(frozen=True)
+class _Carry:
+    """The last subject of some ordered rows, who may carry on in the next."""
+
+    subject: int = -1
+    count: int = 0  # of their rows so far
+    since: Any = 0  # their first time
+
+    @staticmethod
+    def of(rows: _Rows) -> _Carry:
+        subject = int(rows.trail[-1]) // limits.BLOCKS
+        first = int(np.searchsorted(rows.trail, subject * limits.BLOCKS))
+        return _Carry(subject, len(rows.trail) - first, rows.time[first])
+
+    def then(self, later: _Carry) -> _Carry:
+        same = later.subject == self.subject
+        return replace(self, count=self.count + later.count) if same else later
+
+
 def order(process: Process, store: Store, parts: list[Held], segment: Ints | None) -> Ordered:
     """It empties `parts`, so that each copy of the log is freed once the next is made."""
     census = _Census(process, store.map(partial(_look, process), enumerate(parts), _LABEL))
@@ -134,12 +153,12 @@ def order(process: Process, store: Store, parts: list[Held], segment: Ints | Non
 
     tails = [run["tail"].get() for run in runs]
     edges = np.cumsum([0, *(tail[0] for tail in tails)])
-    starts, tasks, carry = np.arange(0, edges[-1], STRETCH), [], (-1, 0, 0)
-    for k, (_, subject, count, _) in enumerate(tails):
+    starts, tasks, carry = np.arange(0, edges[-1], STRETCH), [], _Carry()
+    for k, (_, tail) in enumerate(tails):
         if len(mine := starts[(edges[k] <= starts) & (starts < edges[k + 1])]):
             last = np.searchsorted(edges, mine[-1] + STRETCH, side="right")
             tasks.append((mine - edges[k], edges[k], carry, *(r["rows"] for r in runs[k:last])))
-        carry = (subject, carry[1] + count, carry[2]) if subject == carry[0] else tails[k][1:]
+        carry = carry.then(tail)
     held = [x for cut in store.deal(partial(_cut, STRETCH), tasks, _LABEL) for x in cut.values()]
     return Ordered(
         store, held, starts, int(edges[-1]), n_rows, untimed, census.ids, census.dated,
@@ -268,31 +287,32 @@ def _deal(
 
 
 def _sort(*parts: _Rows) -> dict[str, Any]:
-    """A bucket in order; and its size, last subject, their rows in it and their first time."""
     rows = _joined(parts)
     rows = rows[np.lexsort((rows.time, rows.trail))]
-    subject = rows.trail // limits.BLOCKS
-    first, n = int(np.searchsorted(subject, subject[-1])), len(subject)
-    return {"rows": rows, "tail": (n, subject[-1], n - first, rows.time[first])}
+    return {"rows": rows, "tail": (len(rows.trail), _Carry.of(rows))}
 
 
-def _cut(
-    size: int, starts: Ints, offset: int, carry: tuple[int, int, Any], *runs: _Rows
-) -> dict[int, Stretch]:
-    """The stretches that begin in the first of `runs`, whose first subject may `carry` on."""
-    rows = _joined([runs[0], *(run[:size] for run in runs[1:])])
-    subject, segment = np.divmod(rows.trail, limits.BLOCKS)
-    position = np.arange(len(subject))
-    first = np.maximum.accumulate(np.where(np.diff(subject, prepend=-1) > 0, position, 0))
-    carried = subject == carry[0]
-    step = position - first + carried * carry[1]
-    elapsed = (rows.time - np.where(carried, carry[2], rows.time[first])).astype(float)
-    lag = np.where(np.diff(rows.trail) == 0, np.diff(rows.time), np.nan)
+def _cut(size: int, starts: Ints, offset: int, carry: _Carry, *runs: _Rows) -> dict[int, Stretch]:
+    """The stretches that begin in the first of `runs`. `carry` is the last subject before it."""
     found = {}
     for start in starts.tolist():
-        k = position[start : start + size + 1]
+        parts = [runs[0][start : start + size + 1]]
+        for run in runs[1:]:
+            if wanted := size + 1 - sum(len(part.trail) for part in parts):
+                parts.append(run[:wanted])
+        rows = _joined(parts)
+        subject, segment = np.divmod(rows.trail, limits.BLOCKS)
+        before = carry.then(_Carry.of(runs[0][:start])) if start else carry
+        position, carried = np.arange(len(subject)), subject == before.subject
+        first = np.maximum.accumulate(np.where(np.diff(subject, prepend=-1) > 0, position, 0))
         found[start] = Stretch(
-            int(offset + start), rows.frame.take(k), k < start + size, subject[k],
-            segment[k].astype(np.int8), step[k], elapsed[k], np.r_[lag[k[:-1]], np.nan],
-        )  # fmt: skip
+            int(offset + start),
+            rows.frame.copy(),  # a view would keep the whole run
+            position < size,
+            subject,
+            segment.astype(np.int8),
+            position - first + carried * before.count,
+            (rows.time - np.where(carried, before.since, rows.time[first])).astype(float),
+            np.r_[np.where(np.diff(rows.trail) == 0, np.diff(rows.time), np.nan), np.nan],
+        )
     return found
