@@ -19,9 +19,9 @@ ANALYSES = {
 
 
 def seconds(analysis, log):
-    start = time.perf_counter()
+    start = time.process_time()
     ANALYSES[analysis](log)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 if __name__ == "__main__":

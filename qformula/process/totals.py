@@ -21,7 +21,7 @@ def _finite(stretch: Stretch, name: str) -> Floats:
 
 
 def _largest(values: Floats) -> Floats:
-    return np.partition(np.r_[0, np.abs(values)], -2)[-2:]
+    return np.partition(np.r_[0, np.abs(values)], -2)[-2:].copy()  # a view keeps the column
 
 
 def column_sums(stretch: Stretch, names: Iterable[str]) -> Sums:
