@@ -298,3 +298,20 @@ def test_missed_visits_do_not_change_the_rate_of_endings(recorded, dropout):
     (estimate, error, *_) = result.value(at={"state": 2}).iloc[0]
     assert abs(estimate - 420 / 37) < 3 * error < 0.25
     assert ("Gaps are taken to hide" in repr(result)) == (recorded == "at visits")
+
+
+@pytest.mark.parametrize(("steps", "dropout"), [(12, 0.3), (3, 0)])
+def test_deaths_that_are_always_recorded_are_weighted_whoever_drops_out(steps, dropout):
+    """Each step alive earns 1, and a fifth die at each: the value is 1 / (1 - 0.9 * 0.8)."""
+    rng, shape = np.random.default_rng(1), (40_000, steps + 1)
+    t = np.broadcast_to(np.arange(steps + 1), shape)
+    death, gone = (rng.geometric(p, (shape[0], 1)) for p in (0.2, dropout or 1e-9))
+    seen = (t < gone) & ((t == death) | (t == 0) | ((t < death) & (rng.random(shape) > 0.4)))
+    log = pd.DataFrame({"id": np.nonzero(seen)[0], "t": t[seen], "dead": (t == death)[seen]})
+    log = log.assign(action=rng.integers(2, size=len(log)), reward=1.0)
+    process = qf.Process(
+        "reward ~ action", "action", id="id", time="t", discount=0.9, terminal="dead",
+        terminal_marks="state", endings_recorded="always",
+    )  # fmt: skip
+    (estimate, error, *_) = qf.evaluate_policy(process, log, {0: 0.5, 1: 0.5}).value().iloc[0]
+    assert abs(estimate - 1 / 0.28) < 3 * error < 0.08

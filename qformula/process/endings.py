@@ -159,12 +159,21 @@ def gaps_may_hide(
     return True
 
 
-def ending_weights(at_risk: Floats, kept: Floats) -> Floats:
+def ending_weights(continuing: Floats, always_recorded: bool) -> Floats:
     """The weight of an ending at each step: the share of continuing transitions that are kept.
 
     A transition that continues is lost without its next state, which an ending does not need.
     Unweighted, endings would be too common: at the last step of follow-up they alone remain.
+
+    `continuing` is (4, steps): the decisions at risk of lacking that state, and those that have it;
+    the decisions whose next visit was due, and those where it was made. Only a row after that visit
+    shows that it was due: without one, a missed visit cannot be told from dropping out.
     """
+    at_risk, kept, due, attended = continuing
+    return _share(at_risk, kept) * (_share(due, attended) if always_recorded else 1)
+
+
+def _share(at_risk: Floats, kept: Floats) -> Floats:
     if (kept == at_risk).all():
         return np.ones(len(kept))
     thin = at_risk < _FEWEST

@@ -131,7 +131,8 @@ def _refuse_repeats(process: Process, log: Ordered, outlines: Sequence[_Outline]
 def _outcomes(process: Process, log: Ordered, primer: Table) -> Outcomes:
     def fixed_on(table: Table) -> Outcomes:
         found = Outcomes(process, Evaluator(process.functions))
-        found.reward(table), found.flag(table)
+        found.reward(table)
+        found.flag(table)
         return found
 
     outcomes = fixed_on(primer)

@@ -53,6 +53,7 @@ class Stretch(Sheet):
     step: Ints  # how many rows of this subject came before
     elapsed: Floats  # since the subject's first row
     lag: Floats  # until the next row; NaN if that is another subject's, or another segment's
+    followed: Mask  # by such a row, even in the next stretch
 
     @property
     def same(self) -> Mask:
@@ -156,7 +157,7 @@ def order(process: Process, store: Store, parts: list[Held], segment: Ints | Non
     starts, tasks, carry = np.arange(0, edges[-1], STRETCH), [], _Carry()
     for k, (_, tail) in enumerate(tails):
         if len(mine := starts[(edges[k] <= starts) & (starts < edges[k + 1])]):
-            last = np.searchsorted(edges, mine[-1] + STRETCH, side="right")
+            last = np.searchsorted(edges, mine[-1] + STRETCH + 1, side="right")
             tasks.append((mine - edges[k], edges[k], carry, *(r["rows"] for r in runs[k:last])))
         carry = carry.then(tail)
     held = [x for cut in store.deal(partial(_cut, STRETCH), tasks, _LABEL) for x in cut.values()]
@@ -296,11 +297,12 @@ def _cut(size: int, starts: Ints, offset: int, carry: _Carry, *runs: _Rows) -> d
     """The stretches that begin in the first of `runs`. `carry` is the last subject before it."""
     found = {}
     for start in starts.tolist():
-        parts = [runs[0][start : start + size + 1]]
+        parts = [runs[0][start : start + size + 2]]  # the last tells if the one before is followed
         for run in runs[1:]:
-            if wanted := size + 1 - sum(len(part.trail) for part in parts):
+            if wanted := size + 2 - sum(len(part.trail) for part in parts):
                 parts.append(run[:wanted])
         rows = _joined(parts)
+        followed, rows = np.diff(rows.trail, append=-1)[: size + 1] == 0, rows[: size + 1]
         subject, segment = np.divmod(rows.trail, limits.BLOCKS)
         before = carry.then(_Carry.of(runs[0][:start])) if start else carry
         position, carried = np.arange(len(subject)), subject == before.subject
@@ -314,5 +316,6 @@ def _cut(size: int, starts: Ints, offset: int, carry: _Carry, *runs: _Rows) -> d
             position - first + carried * before.count,
             (rows.time - np.where(carried, before.since, rows.time[first])).astype(float),
             np.r_[np.where(np.diff(rows.trail) == 0, np.diff(rows.time), np.nan), np.nan],
+            followed,
         )
     return found

@@ -98,7 +98,7 @@ class _Tally:
     lacking: set[str]
     first_complete: float  # step
     opening: Floats  # (2, first steps) complete rows, and all rows
-    continuing: Floats  # (3, spans) decisions with a later row, with the next row, and kept
+    continuing: Floats  # (4, spans) as `endings.ending_weights` takes them
     stops: list[Floats]  # (2, subjects) steps until their last row, and whether it is terminal
 
     @staticmethod
@@ -200,6 +200,7 @@ class _Reader:
         masks |= {"barred": judged.barred, "used": used}
         counts.update({name: int((mask & own).sum()) for name, mask in masks.items()})
         going_on = chosen & ~np.isnan(reward) & ~np.isnan(flag) & ~ends
+        attended = linked & np.roll(stretch.followed, -1)
         incomplete = ~complete & ~terminal
         early = own & (stretch.step < self.spans.count)
         tally = _Tally(
@@ -217,7 +218,7 @@ class _Reader:
             ]),
             np.array([
                 self.spans.counts(stretch.step[going_on & rows])
-                for rows in (same | is_last, linked, continues)
+                for rows in (linked | is_last, continues, attended | (same & ~linked), attended)
             ]),
             [np.array([stretch.elapsed / self.settled.step, terminal])[:, own & ~same]],
         )  # fmt: skip
@@ -247,7 +248,7 @@ def _account(
         may_hide = endings.gaps_may_hide(
             process, settled.is_last, missed, counts["ends"], elapsed, ended == 1
         )
-        weights = endings.ending_weights(tally.continuing[int(may_hide)], tally.continuing[2])
+        weights = endings.ending_weights(tally.continuing, not may_hide and not settled.is_last)
         found = log.store.deal(partial(_weighted, reader.spans, weights), zip(pieces), _LABEL)
         pieces = [part["piece"] for part in found]
         n_ends, n_weighted, dropped = np.sum([part["counts"].get() for part in found], axis=0)
