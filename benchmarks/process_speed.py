@@ -1,4 +1,4 @@
-"""Time from formula to interval on simulated logs, and the memory of a million transitions.
+"""CPU time from formula to interval on simulated logs, and the memory of a million transitions.
 
 OPENBLAS_NUM_THREADS=1 python benchmarks/process_speed.py [evaluate_policy | sequential_value]
 """
