@@ -1,4 +1,4 @@
-"""Time from formula to interval on simulated logs, and the memory of a million transitions.
+"""CPU time from formula to interval on simulated logs, and the memory of a million transitions.
 
 OPENBLAS_NUM_THREADS=1 python benchmarks/process_speed.py [evaluate_policy | sequential_value]
 """
@@ -19,9 +19,9 @@ ANALYSES = {
 
 
 def seconds(analysis, log):
-    start = time.perf_counter()
+    start = time.process_time()
     ANALYSES[analysis](log)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 if __name__ == "__main__":

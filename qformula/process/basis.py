@@ -7,16 +7,14 @@ phi is orthonormal over the log's states, so nothing depends on units or on the 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import linalg
 
 from qformula import limits
-from qformula.arrays import Floats, Ints, Mask
+from qformula.arrays import Floats, Mask
 from qformula.engine.whitening import Whitening, whiten
 from qformula.errors import DataError, FormulaError
 from qformula.formula.design import Design, Part, learn
@@ -24,12 +22,12 @@ from qformula.formula.evaluate import Evaluator
 from qformula.formula.syntax import deparse, names
 from qformula.formula.table import Table
 from qformula.formula.values import take
-from qformula.process.log import Log, Transitions
+from qformula.process.log import Log, Piece
 from qformula.trial.options import Options
 
 _TOLERANCE = 1e-9
+_WELL_POSED = 1e3  # a condition number whose square still leaves ten digits
 _FAR = 1e6  # standard deviations from zero
-_KEPT_NUMBERS = 8_000_000  # a smaller basis matrix is kept between passes
 
 Product = tuple[Part, ...]
 
@@ -73,6 +71,26 @@ class Basis:
         return self.combine(
             np.broadcast_to(self.pseudo_gram, (len(self.loadings), self.size, self.size))
         )
+
+    @cached_property
+    def _postponed(self) -> Floats | None:
+        """(L, L) from the features to phi, if their sums of squares are precise enough for it."""
+        if len(self.whitening.aliased):
+            return None
+        transform = self.whitening.transform.copy()
+        transform[0] -= self.origin @ transform
+        triangle = np.linalg.inv(transform)
+        norms = np.linalg.norm(triangle, axis=0)
+        return transform if np.linalg.norm(transform * norms[:, None]) < _WELL_POSED else None
+
+    @cached_property
+    def transform(self) -> Floats:
+        """(L, L): phi = raw @ transform."""
+        return np.eye(self.size) if self._postponed is None else self._postponed
+
+    def raw(self, table: Table) -> Floats:
+        """(rows, L), in which a pass takes its sums: whitening those costs nothing per row."""
+        return np.asfortranarray(self(table)) if self._postponed is None else self.features(table)
 
     def __call__(self, table: Table) -> Floats:
         """phi, (rows, L). NaN for a state that is incomplete, or that the log cannot identify."""
@@ -143,8 +161,8 @@ def learn_basis(design: Design, log: Log) -> Basis:
     whitening = whiten(triangle, tolerance=_TOLERANCE)
     if len(whitening.aliased) and len(log.sample.moves) < log.n:
         # What the sample lacks, the rest of the log may have.
-        for chunk in log.chunks():
-            triangle = _triangle(np.vstack([triangle, features(chunk.states) - origin]))
+        for part in log.map(partial(_piece_triangle, features, origin), "Checking the basis"):
+            triangle = _triangle(np.vstack([triangle, part]))
         whitening = whiten(triangle, tolerance=_TOLERANCE)
     if log.n <= len(design.products):
         raise DataError(
@@ -200,52 +218,15 @@ def _triangle(matrix: Floats) -> Floats:
     return np.triu(packed[: matrix.shape[1]])
 
 
+def _piece_triangle(features: Features, origin: Floats, piece: Piece) -> Floats:
+    triangle = np.zeros((0, len(origin)))
+    for chunk in piece.chunks():
+        triangle = _triangle(np.vstack([triangle, features(chunk.states) - origin]))
+    return triangle
+
+
 def _span(columns: Floats) -> Floats:
     """An orthonormal basis of the columns' span."""
     norms = np.linalg.norm(columns, axis=0)
     q, r, _ = linalg.qr(columns / np.where(norms > 0, norms, 1), mode="economic", pivoting=True)
     return np.asarray(q[:, np.abs(np.diag(r)) > 1e-13])
-
-
-@dataclass(frozen=True)
-class Batch:
-    """A chunk, with its basis evaluated."""
-
-    states: Table
-    moves: Transitions
-    phi: Floats  # (states, L)
-    groups: tuple[tuple[int, Ints, Floats], ...]  # an action, its transitions, and their phi
-
-    def taken(self, q: Floats) -> Floats:
-        """From (states, options) values to each transition's own."""
-        return q[self.moves.row, self.moves.action]
-
-
-class Batches:
-    """A log under a basis, for any number of passes."""
-
-    def __init__(self, basis: Basis, log: Log) -> None:
-        self.basis, self.log = basis, log
-        self._kept = list(self._evaluate()) if log.n * basis.size <= _KEPT_NUMBERS else None
-
-    def __iter__(self) -> Iterator[Batch]:
-        return self._evaluate() if self._kept is None else iter(self._kept)
-
-    def ignoring_actions(self) -> Batches:
-        other = copy(self)
-        other.basis = self.basis.ignoring_actions()
-        return other
-
-    def _evaluate(self) -> Iterator[Batch]:
-        for chunk in self.log.chunks():
-            phi, moves = self.basis(chunk.states), chunk.moves
-            if np.isnan(phi[:, 0]).any():
-                self.basis.features.design.require_known_levels(
-                    chunk.states, self.log.options.treatments
-                )
-                raise DataError(
-                    "The formula is missing for some actions. Define it for all of them."
-                )
-            members = (np.flatnonzero(moves.action == a) for a in range(len(self.basis.loadings)))
-            groups = tuple((a, k, phi[moves.row[k]]) for a, k in enumerate(members) if len(k))
-            yield Batch(chunk.states, moves, phi, groups)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from qformula.arrays import Floats
 from qformula.errors import DataError
-from qformula.process.basis import Basis, Batch, Batches
+from qformula.process.basis import Basis
+from qformula.process.batches import Batch, Batches
 from qformula.process.policies import Policy
 from qformula.process.spec import Method
 
@@ -33,11 +36,11 @@ class Solution:
 
     def targets(self, batch: Batch) -> Floats:
         """(transitions,): the reward plus the next state's discounted value."""
-        value = self.centre + ((batch.phi @ self.slopes) * self.policy(batch.states)).sum(axis=1)
+        value = self.centre + (batch.times(self.slopes) * self.policy(batch.states)).sum(axis=1)
         return batch.moves.reward + batch.moves.discount * value[batch.moves.next_row]
 
     def residuals(self, batch: Batch) -> Floats:
-        return self.targets(batch) - self.centre - batch.taken(batch.phi @ self.slopes)
+        return self.targets(batch) - self.centre - batch.taken(batch.times(self.slopes))
 
     def direction(self, loads: Floats) -> Floats:
         """How the scores move sum(loads * slopes). Both are (queries, options, L)."""
@@ -47,28 +50,38 @@ class Solution:
         )
 
 
+def _sums(
+    basis: Basis, policy: Policy, centre: float, batches: Iterable[Batch]
+) -> tuple[Floats, Floats]:
+    """By action, the sums of phi times the response (L,), and times the next state's u (L, p)."""
+    m, size, p = basis.loadings.shape
+    moment = np.zeros((m, size))
+    pairs: dict[tuple[int, int], Floats] = {}  # by the action, and the policy's next
+    for batch in batches:
+        moves, chances, raw = batch.moves, policy(batch.states), batch.raw.T
+        # Centred rewards make the ridge shrink towards a constant, not towards zero.
+        moment += batch.moments(moves.weight * (moves.reward - centre * (1 - moves.discount)), m)
+        for a, members, _ in batch.groups:
+            here, following = moves.row[members], moves.next_row[members]
+            carried = chances[following] * moves.discount[members, None]  # whose weights are one
+            for b in np.flatnonzero(carried.any(axis=0)).tolist():
+                k = np.flatnonzero(carried[:, b])
+                later = raw.take(following[k], axis=1, mode="clip")
+                later *= carried[k, b]
+                pairs[a, b] = (
+                    pairs.get((a, b), 0) + raw.take(here[k], axis=1, mode="clip") @ later.T
+                )
+    onward = np.zeros((m, size, p))
+    for (a, b), product in pairs.items():
+        onward[a] += basis.transform.T @ product @ basis.transform @ basis.loadings[b]
+    return moment, onward
+
+
 def solve(batches: Batches, policy: Policy, method: Method) -> Solution:
     basis, log = batches.basis, batches.log
-    m, size, p = basis.loadings.shape
-    centre = log.rewards.centre
-    gram, moment = np.zeros((m, size, size)), np.zeros((m, size))
-    onward = np.zeros((m, size, p))
-    for batch in batches:
-        moves, chances = batch.moves, policy(batch.states)
-        # Centred rewards make the ridge shrink towards a constant, not towards zero.
-        response = moves.reward - centre * (1 - moves.discount)
-        for a, members, phi in batch.groups:
-            weighted = phi * moves.weight[members, None] if log.account.reweighted else phi
-            gram[a] += weighted.T @ phi
-            moment[a] += response[members] @ weighted
-            following = moves.next_row[members]
-            carried = chances[following] * moves.discount[members, None]
-            for b in np.flatnonzero(carried.any(axis=0)):
-                k = np.flatnonzero(carried[:, b])
-                later = batch.phi[following[k]]
-                later *= carried[k, b, None]
-                onward[a] += (weighted[k].T @ later) @ basis.loadings[b]
-
+    p, centre = basis.loadings.shape[2], log.rewards.centre
+    sums = partial(_sums, basis, policy, centre)
+    (_, gram), (moment, onward) = batches.total(sums, "Solving for the value")
     stacked = basis.loadings.reshape(-1, p)
     usual = _RIDGE * (1 - log.process.discount)
     strength = 1 if log.state.sieves else _SLIGHT

@@ -13,10 +13,10 @@ from operator import add
 import numpy as np
 
 from qformula.arrays import Floats, Ints, Mask
-from qformula.formula.evaluate import Evaluator
-from qformula.formula.syntax import names, parse
+from qformula.formula.syntax import parse
 from qformula.formula.table import Table
-from qformula.process.basis import Batches, learn_basis, learn_design
+from qformula.process.basis import learn_basis, learn_design
+from qformula.process.batches import Batches
 from qformula.process.bellman import Solution, solve
 from qformula.process.log import CHUNK, Log
 from qformula.process.overlap import Overlap, at_stake
@@ -90,9 +90,8 @@ class Estimator:
 
     @cached_property
     def clustered(self) -> bool:
-        subjects = {
-            int(s) for part in self.sides[0].batches for s in part.log.moves.subject[[0, -1]]
-        }
+        extents = [extent for part in self.sides[0].batches for extent in part.log.extents]
+        subjects = {subject for extent in extents for subject in extent.subjects}
         return len(subjects) > 1 and not self.method.published
 
     @cached_property
@@ -109,10 +108,9 @@ class Estimator:
         """Which rows hold a whole state that the log identifies, and that is not terminal."""
         known, process = np.ones(table.n, dtype=bool), self.log.process
         if process.terminal and not self.log.account.marks_transition:
-            condition, evaluator = parse(process.terminal), Evaluator(process.functions)
-            if all(name in table for name in names(condition) if name in self.log.table):
-                evaluator.condition(condition, self.log.table)  # summaries are the log's
-                known = evaluator.condition(condition, table) != 1
+            condition = parse(process.terminal)
+            if all(name in table for name in self.log.evaluator.columns_in(condition)):
+                known = self.log.evaluator.condition(condition, table) != 1
         features = {id(s.basis.features): s.basis for side in self.sides for s in side.solutions}
         for basis in features.values():
             basis.features.design.require_known_levels(
@@ -177,6 +175,17 @@ class Estimator:
             (by_state @ weights)[:, None], loads, (unseen @ shares)[:, None], is_remote, sampled
         )
 
+    def _differ(self, loads: list[list[Floats]]) -> Mask:
+        """False where two policies act alike both at the states asked about and after any other."""
+        differ = np.full(len(loads[0][0]), len(self.sides) == 1)
+        for sums, load in zip(self._sums, loads, strict=True):
+            first, last = sums.solutions[0], sums.solutions[-1]
+            # Only policies that agree at every next state in the log solve the same equations.
+            if not np.array_equal(first.bread, last.bread) or last.policy.is_behaviour:
+                return np.ones_like(differ)
+            differ |= (load[0] + load[-1]).any(axis=(1, 2))
+        return differ
+
     def _pool(
         self,
         values: Floats,
@@ -208,10 +217,13 @@ class Estimator:
         if self.method.published:
             allowance = np.zeros(len(remote))
         estimate = (weights * values).sum(axis=0)
+        # Where two policies are one, so are their errors, whatever the log lacks.
+        differ = self._differ(loads) | remote
+        estimate, error, half, allowance = np.where(differ, [estimate, error, half, allowance], 0)
         figures = np.array(
             [estimate, error, estimate - half - allowance, estimate + half + allowance]
         )
-        filled_in = spread.prior / np.maximum(error**2, np.finfo(float).tiny)
+        filled_in = differ * spread.prior / np.maximum(error**2, np.finfo(float).tiny)
         return Values(figures, np.array([values, errors, weights]), allowance, filled_in)
 
 

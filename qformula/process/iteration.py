@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from qformula.arrays import Floats, Ints, Mask
 from qformula.formula.evaluate import Evaluator
 from qformula.formula.table import Table
-from qformula.process.basis import Basis, Batch, Batches
+from qformula.process.basis import Basis
+from qformula.process.batches import Batch, Batches
 from qformula.process.fingerprint import Fingerprint
 from qformula.process.policies import Rule
+from qformula.process.store import add_up
 from qformula.trial.options import Options
 
 _RIDGE = 0.1
@@ -47,11 +51,11 @@ class Greedy(Rule):
         available = self.open_to(table)
         if (stuck := ~available.any(axis=1)).any():
             available[stuck] = self.options.allowed(table, self.gate).T[stuck]
-        q = np.nan_to_num(self.basis(table) @ self.slopes)
+        q = np.nan_to_num(self.basis.raw(table) @ (self.basis.transform @ self.slopes))
         return np.eye(q.shape[1])[self.best(q, available)]
 
     def targets(self, batch: Batch) -> Floats:
-        q, following = batch.phi @ self.slopes, batch.moves.next_row
+        q, following = batch.times(self.slopes), batch.moves.next_row
         value = self.centre + q[following, self.best(q, self.open_to(batch.states))[following]]
         return batch.moves.reward + batch.moves.discount * value
 
@@ -76,15 +80,31 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
     gate, centre = Evaluator(log.process.functions), rewards.centre
     log.options.allowed(log.sample.states, gate)
     scale = max(rewards.sd, 1e-6 * abs(centre))  # a constant reward must converge too
-    reachable = [rewards.low, rewards.high, *([0] if log.moves.ends.any() else [])]
+    reachable = [rewards.low, rewards.high, *([0] if log.n_endings else [])]
     low, high = min(reachable) / (1 - discount), max(reachable) / (1 - discount)
 
-    gram, sums = np.zeros((m, size, size)), np.zeros((m, size))
-    for batch in batches:
-        for a, members, phi in batch.groups:
-            weighted = phi * batch.moves.weight[members, None] if log.account.reweighted else phi
-            gram[a] += weighted.T @ phi
-            sums[a] += batch.moves.weight[members] @ phi
+    options, shown = log.options, basis.features.shown
+
+    def moments(slopes: Floats, before: Floats, batch: Batch) -> Floats:
+        moves, both = batch.moves, batch.times(np.hstack([slopes, before]))
+        available = options.allowed(batch.states, gate).T & shown
+        best = _best(sign * both[:, m:], available, _TIE * scale)[moves.next_row]
+        onward = np.clip(centre + both[moves.next_row, best], low, high)
+        return batch.moments(moves.weight * (moves.reward + moves.discount * onward - centre), m)
+
+    def first_pass(part: Iterable[Batch]) -> Sequence[Floats]:
+        """Also the weighted sums of phi and of the discount, and the total weight."""
+        weighted = ((batch, batch.moves.weight) for batch in part)
+        return add_up(
+            (moments(flat, flat, b), b.moments(w, m), w @ b.moves.discount, w.sum())
+            for b, w in weighted
+        )
+
+    def later_pass(slopes: Floats, before: Floats, part: Iterable[Batch]) -> Sequence[Floats]:
+        return add_up([moments(slopes, before, batch)] for batch in part)
+
+    slopes = before = flat = np.zeros((size, m))
+    (_, gram), (moment, sums, discounts, total) = batches.total(first_pass, "Learning, pass 1")
     stacked = basis.loadings.reshape(-1, p)
     inverse = np.linalg.inv(basis.combine(gram) + _RIDGE * basis.penalty)
 
@@ -92,21 +112,12 @@ def iterate(batches: Batches, maximize: bool, max_iterations: int | None = None)
         return np.asarray(basis.loadings @ (inverse @ (moment.ravel() @ stacked))).T
 
     level = regress(sums)  # the constant 1, as the regression sees it
-    slopes = before = np.zeros((size, m))
     most = max_iterations or max(200, int(20 / (1 - discount)))
     converged, count, stride, last = False, 0, 0.5, 0.0
     while count < most and not converged:
-        moment, discounts, total = np.zeros((m, size)), 0.0, 0.0
-        for batch in batches:
-            moves, both = batch.moves, batch.phi @ np.hstack([slopes, before])
-            available = log.options.allowed(batch.states, gate).T & basis.features.shown
-            best = _best(sign * both[:, m:], available, _TIE * scale)[moves.next_row]
-            onward = np.clip(centre + both[moves.next_row, best], low, high)
-            target = moves.weight * (moves.reward + moves.discount * onward - centre)
-            for a, members, phi in batch.groups:
-                moment[a] += target[members] @ phi
-            discounts += float(moves.weight @ moves.discount)
-            total += float(moves.weight.sum())
+        if count:
+            again = partial(later_pass, slopes, before)
+            (moment,) = batches.total(again, f"Learning, pass {count + 1}")[1]
         change = regress(moment) - slopes
         # The level of Q would creep to its limit at the discount's rate. Stepping part of the way
         # there at once moves no fixed point.
