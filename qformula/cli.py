@@ -152,6 +152,12 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="keep this column's codes in place of its value labels; may be repeated",
     )
+    add(
+        "--text",
+        action="append",
+        metavar="COLUMN",
+        help="keep this column as text, though it looks like numbers; may be repeated",
+    )
     add("--catalog", metavar="FILE", help="the .sas7bcat file with a SAS file's value labels")
 
 

@@ -3,6 +3,7 @@
 import inspect
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from qformula.files.data import read_data
 from qformula.files.model import read_model, spellings
 from qformula.files.process_model import ProcessModel
 from qformula.files.wide import widen
+from qformula.process.partitions import open_parquet
 from qformula.saved import SavedRule, load_rule
 from qformula.writing import writable
 
@@ -30,9 +32,14 @@ def fit(args: Namespace) -> None:
         raise QFormulaError(
             'Only a learned policy can be saved. Put analysis = "learn_policy" above [process].'
         )
-    data = _read(args)
-    if model.provenance is not None:
-        data.attrs["provenance"] = model.provenance
+    if process and Path(args.data).is_dir():
+        if given := _reading(args):
+            raise QFormulaError(f"A folder of Parquet is read as stored. Leave out --{min(given)}.")
+        data: Any = replace(open_parquet(args.data), provenance=model.provenance)
+    else:
+        data = read_data(args.data, **_reading(args))
+        if model.provenance is not None:
+            data.attrs["provenance"] = model.provenance
     if model.widen is not None:
         keys = {name for name in (model.widen["id"], model.widen["stage"]) if isinstance(name, str)}
         data = widen(_respelt(data, keys), **model.widen)
@@ -46,7 +53,7 @@ def fit(args: Namespace) -> None:
 
 def recommend(args: Namespace) -> None:
     _check_targets(args, [args.data, args.rule], [])
-    rule, data = load_rule(args.rule), _read(args)
+    rule, data = load_rule(args.rule), read_data(args.data, **_reading(args))
     kept = list(dict.fromkeys(args.keep or data))
     for name in kept:
         require_choice("column", name, data)
@@ -70,10 +77,10 @@ def recommend(args: Namespace) -> None:
     _deliver([table], args)
 
 
-def _read(args: Namespace) -> pd.DataFrame:
+def _reading(args: Namespace) -> dict[str, Any]:
+    """Those of `read_data`'s options that were given."""
     names = list(inspect.signature(read_data).parameters)[1:]
-    given = {name: value for name in names if (value := getattr(args, name)) is not None}
-    return read_data(args.data, **given)
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def _respelt(data: Any, used: set[str]) -> Any:

@@ -16,6 +16,7 @@ from qformula.errors import DataError, QFormulaError, listing, located, require_
 from qformula.formula.syntax import names, parse
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
+from qformula.keywords import spell_checked
 from qformula.process.blocks import Learner, Sealed, learn_block
 from qformula.process.fingerprint import Fingerprint, fingerprint
 from qformula.process.log import Log, Piece
@@ -185,6 +186,7 @@ def _require_new(frame: pd.DataFrame, segment: Ints, log: Log) -> None:
         raise DataError(_REPEATS)
 
 
+@spell_checked
 def start_on_policy(
     process: Process,
     log: Any,

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from qformula.errors import QFormulaError, require_choice
+from qformula.keywords import spell_checked
 from qformula.process import queries
 from qformula.process.diagnostics import Diagnostics, diagnose
 from qformula.process.estimator import Estimator, solve_blocks
@@ -23,6 +24,7 @@ from qformula.report.process import value_summary
 from qformula.report.shown import Summarised
 
 
+@spell_checked
 @dataclass(frozen=True, repr=False, eq=False)
 class Value(Summarised):
     """A policy's value, or the difference between two policies' values."""
@@ -45,7 +47,10 @@ class Value(Summarised):
         weights
             For `over`: a column's name, or a number for each state.
         """
-        return queries.value(self._estimator, at, over, weights)
+        estimator = self._estimator
+        table = queries.value(estimator, at, over, weights)
+        table.attrs.update(level=estimator.method.level, provenance=estimator.log.provenance)
+        return table
 
     def residuals(self, by: str = "subject") -> pd.DataFrame:
         """Mean Bellman residuals by ``"subject"`` or ``"time"``. All should be near zero."""
@@ -87,6 +92,7 @@ class Value(Summarised):
         return diagnose(self._estimator.log, self._estimator.sides[0])
 
 
+@spell_checked
 @dataclass(frozen=True, repr=False, eq=False)
 class PolicyValue(Value):
     """The result of `evaluate_policy`."""
@@ -122,6 +128,7 @@ def _fixed(policy: Any, log: Log) -> Policy:
     return read_policy(policy, log)
 
 
+@spell_checked
 def evaluate_policy(
     process: Process, log: Any, policy: Any, *, level: float = 0.95, method: str = "default"
 ) -> PolicyValue:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from qformula.errors import located
+from qformula.keywords import spell_checked
 from qformula.policy_value import PolicyValue
 from qformula.process import queries
 from qformula.process.blocks import Learner, Sealed, cut, default_shape, learn_block, unsealed
@@ -21,6 +22,7 @@ from qformula.process.reading import read_log
 from qformula.process.spec import Method, Process
 
 
+@spell_checked
 @dataclass(frozen=True, repr=False, eq=False)
 class SequentialValue(PolicyValue):
     """The result of SAVE. Its target is the weighted mean true value of `policies`."""
@@ -72,6 +74,7 @@ def pool_blocks(
     return SequentialValue(estimator, title, (description,), learned, layout)
 
 
+@spell_checked
 def sequential_value(
     process: Process,
     log: Any,

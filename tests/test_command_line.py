@@ -224,3 +224,41 @@ def test_bad_digits_are_refused_before_any_file_is_read(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["fit", "absent.csv", "--model", "absent.toml", "--digits", "99"])
     assert "from 0 to 15" in capsys.readouterr().err
+
+
+def process_model(top=""):
+    Path("m.toml").write_text(
+        f'policy = 1\n{top}\n[process]\nformula = "reward ~ action * (x1 + x2)"\n'
+        'treatment = "action"\nid = "id"\ntime = "t"\ndiscount = 0.5\n'
+    )
+    process = qf.Process(
+        "reward ~ action * (x1 + x2)", treatment="action", id="id", time="t", discount=0.5
+    )
+    return process, qf.simulate.process_scenario("A").simulate(20, 30, rng=1)
+
+
+def test_a_folder_of_parquet_is_read_in_pieces(capsys):
+    process, log = process_model('provenance = "simulated orders"')
+    log.rename(columns={"x1": "X1"}).to_parquet("log", partition_cols=["t"])
+    command = ["fit", "log", "--model", "m.toml", "--output", "value.csv"]
+    assert main([*command, "--missing=-9"]) == 1 and "--missing" in capsys.readouterr().err
+    assert main(command) == 0
+    found, wanted = pd.read_csv("value.csv"), qf.evaluate_policy(process, log, 1).value()
+    assert_allclose(found[FIGURES], wanted[FIGURES])
+    assert list(found["provenance"]) == ["simulated orders"]
+    assert wanted.attrs["provenance"] == log.attrs["provenance"]
+
+
+def test_ids_that_are_equal_as_numbers_are_not_merged(capsys):
+    process, log = process_model()
+    log.assign(id=[f"1.{k + 1}" for k in log["id"]]).to_csv("log.csv", index=False)
+    command = ["fit", "log.csv", "--model", "m.toml", "--output", "value.csv"]
+    assert main(command) == 1 and "both 1.1 and 1.10" in capsys.readouterr().err
+    assert main([*command, "--text", "id"]) == 0
+    wanted = qf.evaluate_policy(process, log, 1).value()
+    assert_allclose(pd.read_csv("value.csv")[FIGURES], wanted[FIGURES])
+    read = qf.read_data("log.csv")
+    with pytest.raises(qf.DataError, match=r"text=\['id'\]"):
+        qf.qlearn(qf.Stage("reward ~ action", "action"), read, cluster="id")
+    with pytest.raises(qf.DataError, match=r"text=\['id'\]"):
+        qf.widen(read, id="id", stage="t")

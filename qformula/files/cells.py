@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, datetime
@@ -64,14 +64,21 @@ def tidy(text: str) -> str:
 
 
 def typed_columns(
-    source: Source, missing: Missing, decimal: str | None, dates: str | None
-) -> dict[str, pd.Series]:
-    """Type each column. Where 1,234 could be read two ways, the file's other numbers decide."""
+    source: Source, missing: Missing, decimal: str | None, dates: str | None, text: Collection[str]
+) -> tuple[dict[str, pd.Series], dict[str, tuple[str, str]]]:
+    """Type each column. Where 1,234 could be read two ways, the file's other numbers decide.
+
+    Also gives two spellings of one number, for each column that has any.
+    """
     columns: dict[str, Any] = {}
+    merged = {}
     undecided, shown = [], set()
     for name, values in source.columns:
         absent = missing.within(name)
-        if isinstance(values.dtype, pd.CategoricalDtype):
+        if name in text:
+            cells = _Cells(name, np.asarray(values, dtype=object), absent)
+            columns[name] = cells.as_text(cells.labels())
+        elif isinstance(values.dtype, pd.CategoricalDtype):
             columns[name] = _factor(pd.Series(values), absent)
         elif values.dtype.kind in "iuf":
             columns[name] = _widened(np.asarray(values), absent)
@@ -80,6 +87,8 @@ def typed_columns(
         else:
             cells = _Cells(name, np.asarray(values, dtype=object), absent)
             marks = [mark for mark in decimal or ".," if cells.are_numbers(mark)]
+            if marks and (pair := cells.respelt()):
+                merged[name] = pair
             if len(marks) == 1:
                 shown.add(marks[0])
             elif marks and "," not in cells.joined and (source.point or "." not in cells.joined):
@@ -97,7 +106,7 @@ def typed_columns(
                 " is the decimal one, '.' or ',', with the decimal option."
             )
         columns[name] = columns[name].numbers(*shown)
-    return columns
+    return columns, merged
 
 
 class _Cells:
@@ -135,12 +144,31 @@ class _Cells:
         values[:-1][self.is_text] = _floats(self.joined, decimal)
         return _widened(values[self.codes], self.missing)
 
-    def others(self, dates: str | None) -> pd.Series:
-        """Truth values, dates, or else text."""
+    def respelt(self) -> tuple[str, str] | None:
+        """Two decimals that differ only by final zeros, as the ids 1.1 and 1.10 do."""
+        if not (padded := re.findall(r"(?<![^\0])[0-9]+[.,][0-9]*[1-9]0+(?=\0)", self.joined)):
+            return None
+        known = set(self.texts)
+        return next(
+            ((text.rstrip("0"), text) for text in padded if text.rstrip("0") in known), None
+        )
+
+    def labels(self) -> pd.Series:
+        """The distinct cells that are not missing, as text, by position."""
         texts = pd.Series([label(cell) for cell in self.distinct], dtype=object)
         texts = texts[np.array([not self.missing.matches(text) for text in texts], dtype=bool)]
         if self.missing.dates:
             texts = texts[np.array([_date(t) not in self.missing.dates for t in texts], dtype=bool)]
+        return texts
+
+    def as_text(self, texts: pd.Series) -> pd.Series:
+        spread = np.full(len(self.distinct) + 1, None)
+        spread[texts.index] = texts
+        return pd.Series(spread[self.codes])
+
+    def others(self, dates: str | None) -> pd.Series:
+        """Truth values, dates, or else text."""
+        texts = self.labels()
         values: Any = None
         if all(text.casefold() in ("true", "false") for text in texts):
             values = (texts.str.casefold() == "true").astype("boolean")
@@ -150,9 +178,7 @@ class _Cells:
         else:
             values = read_dates(texts, dates)
         if values is None:
-            spread = np.full(len(self.distinct) + 1, None)
-            spread[texts.index] = texts
-            return pd.Series(spread[self.codes])
+            return self.as_text(texts)
         column = _without_dates(values, self.missing).reindex(self.codes).reset_index(drop=True)
         return column.astype(bool) if column.dtype == "boolean" and not column.hasnans else column
 

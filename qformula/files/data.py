@@ -69,6 +69,7 @@ def read_data(
     footer: int | None = None,
     codes: bool | Collection[str] = False,
     catalog: str | PathLike[str] | None = None,
+    text: Collection[str] = (),
 ) -> pd.DataFrame:
     """Read delimited text, or an Excel, Parquet, SAS, SPSS or Stata file.
 
@@ -104,6 +105,8 @@ def read_data(
         labelled outcome or score that is to be a number.
     catalog
         The ``.sas7bcat`` file that holds a SAS file's value labels.
+    text
+        Columns to keep as text although they look like numbers, such as ids 1.1 and 1.10.
 
     Returns
     -------
@@ -126,16 +129,21 @@ def read_data(
                 " it out."
             )
         source, absent = kind.read(file, **options), Missing(missing)
-        columns = typed_columns(source, absent, decimal, dates)
+        text = [text] if isinstance(text, str) else list(text)
+        columns, merged = typed_columns(source, absent, decimal, dates, text)
+        for name in text:
+            require_choice("column in text", name, columns)
         for name in absent.by_column:
             require_choice("column in missing", name, columns)
-        for name in columns.keys() & source.labels.keys():
+        for name in (columns.keys() & source.labels.keys()) - set(text):
             columns[name] = labelled(columns[name], source.labels[name], absent.within(name))
         frame = pd.DataFrame(columns, copy=False)
         if frame.empty:
             raise DataError("The file needs at least one row of data.")
         if source.numbers and footer is None:
             refuse_footers(frame, source)
+    if merged:  # harmless in a measurement, but `require_distinct_ids` refuses it in an id
+        frame.attrs["merged"] = merged
     if source.provenance:
         frame.attrs["provenance"] = source.provenance
     return frame

@@ -62,6 +62,7 @@ def widen(
         raise QFormulaError(f"Name {listing(twice)} only once in id, stage, constant and varying.")
     if not table.n:
         raise DataError("The data have no rows.")
+    table.require_distinct_ids(id)
     ids = table.series(id)
     _require_known(ids, id)
     person = _identities(ids)

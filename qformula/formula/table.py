@@ -28,8 +28,10 @@ class Table:
 
     def __init__(self, data: Any) -> None:
         self.provenance = ""  # printed with results, so that simulated data are known as such
+        self._merged: Mapping[str, tuple[str, str]] = {}  # as noted by `read_data`
         if isinstance(data, pd.DataFrame):
             self.index, self.provenance = data.index, str(data.attrs.get("provenance", ""))
+            self._merged = data.attrs.get("merged", {})
         elif nw.dependencies.is_into_dataframe(data):
             data = nw.from_native(data, eager_only=True)
             self.index = pd.RangeIndex(len(data))
@@ -87,6 +89,16 @@ class Table:
         return pd.DataFrame(
             {name: self._series(name).array[rows] for name in names}, self.index, copy=True
         )
+
+    def require_distinct_ids(self, name: str) -> None:
+        """Refuse ids that were different in their file, and are equal as numbers."""
+        for column, pair in self._merged.items():
+            if column.casefold() == name.casefold() and self._series(name).dtype.kind == "f":
+                raise DataError(
+                    f"In its file, {column!r} holds both {pair[0]} and {pair[1]}, which were read"
+                    f" as one number. Read it with text=[{column!r}], or --text at the command"
+                    " line."
+                )
 
     def identities(self, name: str) -> Ints:
         """Number a whole column's distinct cells. Long numeric ids would collide as floats."""

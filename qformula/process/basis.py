@@ -196,9 +196,9 @@ def _require_precision(
     design = features.design
     for name in log.state.columns:
         column = log.sample.states[name]
-        if not isinstance(column, np.ndarray) or np.isnan(column).all():
+        if not isinstance(column, np.ndarray) or not len(known := column[np.isfinite(column)]):
             continue
-        if not 0 < _FAR * np.nanstd(column) < abs(mean := np.nanmean(column)):
+        if not 0 < _FAR * known.std() < abs(mean := known.mean()):
             continue
         suspects = [features.plain[j] for j in whitening.aliased if j < len(features.plain)]
         if rank < _span(loadings[:, whitening.kept].reshape(-1, loadings.shape[2])).shape[1]:

@@ -28,6 +28,7 @@ class ParquetLog:
 
     _runs: tuple[_Run, ...]
     _stored: Mapping[str, str]  # each column's name in the files
+    provenance: str | None = None  # in place of the files' own label
 
     @property
     def columns(self) -> list[str]:
@@ -79,7 +80,7 @@ def open_parquet(path: str | PathLike[str]) -> ParquetLog:
     return ParquetLog(tuple(runs), {n: n for n in names if not n.startswith("__index_level_")})
 
 
-def _read_run(stored: Mapping[str, str], run: _Run) -> pd.DataFrame:
+def _read_run(stored: Mapping[str, str], provenance: str | None, run: _Run) -> pd.DataFrame:
     """Each file is read by its own types: a column of whole numbers may have gaps in only some."""
     arrow, parquet = (need(m, "A Parquet log") for m in ("pyarrow", "pyarrow.parquet"))
     try:
@@ -98,6 +99,8 @@ def _read_run(stored: Mapping[str, str], run: _Run) -> pd.DataFrame:
         columns[name] = cells.to_pandas(types_mapper=exact.get if cells.null_count else None)
     frame = pd.DataFrame(columns, copy=False)
     frame.index, frame.attrs = pd.RangeIndex(run.rows.start, run.rows.stop), notes
+    if provenance is not None:
+        frame.attrs["provenance"] = provenance
     return frame
 
 
@@ -113,7 +116,7 @@ class Partitions:
         """Copy these columns, so that later changes to the user's data cannot reach a result."""
         data, store = self._data, beyond_memory() if self._lazy else Store()
         if isinstance(data, ParquetLog):
-            read = partial(_read_run, {name: data._stored[name] for name in names})
+            read = partial(_read_run, {name: data._stored[name] for name in names}, data.provenance)
             return store, store.keep(read, zip(data._runs), _LABEL)
         if not self._lazy:
             return store, [Held(_copy(data, names))]

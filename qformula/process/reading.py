@@ -45,6 +45,8 @@ def read_log(process: Process, data: Any, segment: Ints | None = None, whole: bo
     keys = [name for name in (process.id, process.time) if name is not None]
     for name in keys:
         header.take(np.arange(0)).series(name)  # a misspelt one is refused by name
+    if process.id is not None:
+        header.require_distinct_ids(process.id)
     evaluated = _columns(header, [*state.terms.variables, *outcomes])
     modelled = _columns(header, [*state.terms.variables, *state.terms.removed])
     needed = header.names if whole else list(dict.fromkeys((*keys, *evaluated, *modelled)))

@@ -13,10 +13,12 @@ import numpy as np
 from qformula.errors import FormulaError, QFormulaError, require_choice
 from qformula.formula.evaluate import Functions
 from qformula.formula.syntax import Node
+from qformula.keywords import spell_checked
 from qformula.settings import require_between
 from qformula.trial.stage import Stage
 
 
+@spell_checked
 @dataclass(frozen=True)
 class Process:
     """A decision that recurs: a model for its Q-function, and how to read its log.

@@ -36,6 +36,7 @@ def read_clusters(table: Table, name: str) -> Ints:
     column = table[name]
     if isinstance(column, Factor):
         check_labels(column, name)
+    table.require_distinct_ids(name)
     clusters = table.identities(name)
     if missing := is_missing(column).sum():
         raise DataError(
