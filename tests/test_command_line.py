@@ -253,7 +253,7 @@ def test_ids_that_are_equal_as_numbers_are_not_merged(capsys):
     process, log = process_model()
     log.assign(id=[f"1.{k + 1}" for k in log["id"]]).to_csv("log.csv", index=False)
     command = ["fit", "log.csv", "--model", "m.toml", "--output", "value.csv"]
-    assert main(command) == 1 and "both 1.1 and 1.10" in capsys.readouterr().err
+    assert main(command) == 1 and "both 1.2 and 1.20" in capsys.readouterr().err
     assert main([*command, "--text", "id"]) == 0
     wanted = qf.evaluate_policy(process, log, 1).value()
     assert_allclose(pd.read_csv("value.csv")[FIGURES], wanted[FIGURES])
