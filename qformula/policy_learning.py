@@ -24,6 +24,8 @@ from qformula.report.process import learning_summary
 from qformula.report.shown import Summarised
 from qformula.saved.policy import save_policy
 from qformula.settings import require_count
+from qformula.trial.labels import known_labels
+from qformula.trial.model import design_nodes
 from qformula.trial.options import Options
 
 
@@ -86,8 +88,10 @@ def learn_policy(
     policy, overlap = read_policy(greedy, read), Overlap(read)
     solution = solve(batches, policy, method)
     atlas, probes = overlap.atlas()
+    nodes = design_nodes(greedy.basis.features.design) + read.options.nodes
     adviser = Adviser(
         greedy,
+        known_labels(nodes, read.table, (process.treatment, process.id)),
         Noise.of(sum_scores([solution], [batches]), greedy, probes, read.n_subjects > 1),
         level,
         atlas,

@@ -88,7 +88,7 @@ def test_files_of_every_version_still_give_their_answers(saved):
 
 
 def fields(value, path=""):
-    if isinstance(value, dict) and not path.endswith("types"):
+    if isinstance(value, dict) and not path.endswith(("types", "labels")):
         return {path}.union(*(fields(inner, f"{path}.{key}") for key, inner in value.items()))
     return {path}.union(*(fields(x, path) for x in value)) if isinstance(value, list) else {path}
 
@@ -206,6 +206,54 @@ def test_a_loaded_policy_is_judged_on_any_log_but_its_own(path):
 def test_the_policies_of_save_can_be_saved_with_learn_policy_as_the_learner(path):
     (policy,) = qf.sequential_value(PROCESS, DATA, learner=qf.learn_policy).policies
     assert_identical(answers(reloaded(policy, path), NEW), answers(policy, NEW))
+
+
+# New patients who are coded otherwise
+
+
+def rules_that_read(expression):
+    """One for each place where an expression can stand."""
+    both = {expression: [-1, 1], f"!({expression})": [1, -1]}
+    yield qf.qlearn(Stage(f"Y ~ A * I({expression})", "A"), DATA, interval=None)
+    yield qf.qlearn(Stage(f"Y ~ A * x + offset(A * ({expression}))", "A"), DATA, interval=None)
+    yield qf.qlearn(Stage("Y ~ A * x", "A", eligible=expression), DATA, interval=None)
+    yield qf.qlearn(Stage("Y ~ A * x", "A", options=both), DATA, interval=None)
+    yield qf.learn_policy(replace(PROCESS, formula=f"Y ~ A * I({expression})"), DATA)
+
+
+@pytest.mark.parametrize(
+    ("expression", "column", "wrong", "harmless"),
+    [
+        ('g == "a"', "g", DATA.g.replace("a", "alpha"), DATA.g.astype("category")),
+        ('g %in% c("a", "b")', "g", DATA.g.map(ord), DATA.g.astype(object)),
+        ("as.numeric(grade) > 1", "grade", DATA.grade.cat.codes + 1, DATA.grade.astype(str)),
+        ('grade > "low"', "grade", DATA.grade.str.upper(), DATA.grade.astype(str)),
+        ("R != 1", "R", DATA.R + 1, DATA.R == 1),
+    ],
+)
+def test_a_label_that_the_fit_never_saw_is_refused(expression, column, wrong, harmless, path):
+    for live in rules_that_read(expression):
+        for rule in (live, reloaded(live, path)):
+            for ask in (rule.predict, rule.recommend):
+                with pytest.raises(qf.QFormulaError, match=r"never saw|is not among"):
+                    ask(DATA.assign(**{column: wrong}))
+                pd.testing.assert_frame_equal(ask(DATA.assign(**{column: harmless})), ask(DATA))
+
+
+def test_new_ids_counts_and_remarks_are_no_fault(path):
+    data = DATA.assign(name=[f"P{i}" for i in range(400)], count=(DATA.R + 4).astype(str))
+    formula = "Y ~ A * (I(k == 1) + is.na(g)) + as.numeric(count)"
+    stage = Stage(formula, "A", eligible='name != "P17"')
+    rule = reloaded(qf.qlearn(stage, data.assign(g=data.g.where(data.ok)), rng=1), path)
+    new = pd.DataFrame({"name": ["P999"], "k": [7], "g": ["z"], "count": ["7"]})
+    assert rule.recommend(new)["A"].notna().all() and b"P18" not in path.read_bytes()
+
+
+def test_a_misspelt_column_of_eligible_does_not_make_everyone_eligible():
+    fit = qf.qlearn(Stage("Y ~ A * x", "A", eligible="R == 1"), DATA, interval=None)
+    assert fit.recommend(DATA[["x"]])["A"].notna().all()
+    with pytest.raises(qf.QFormulaError, match="no column 'R'"):
+        fit.recommend(DATA.rename(columns={"R": "r "}))
 
 
 # What the file does not hold

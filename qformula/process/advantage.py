@@ -18,6 +18,7 @@ from qformula.process.policies import Rule
 from qformula.process.queries import states
 from qformula.process.scores import ScoreSums
 from qformula.results.rule import Advice, advice_frame, sourced
+from qformula.trial.labels import Labels, require_known_labels
 
 _STATES_AT_ONCE = 512
 _FEWEST_SUBJECTS = 10 / 9  # as in `margin`, no subject's share counts for more than 0.9
@@ -82,6 +83,7 @@ class Adviser:
     """A greedy policy, with what its intervals need. It holds nothing by row or by subject."""
 
     greedy: Greedy
+    labels: Labels
     noise: Noise
     level: float
     atlas: Atlas
@@ -90,9 +92,9 @@ class Adviser:
     discount: float
 
     def _parts(self, table: Table) -> Iterator[tuple[Ints, Table]]:
-        self.greedy.basis.features.design.require_known_levels(
-            table, self.greedy.options.treatments
-        )
+        design = self.greedy.basis.features.design
+        design.require_known_levels(table, self.greedy.options.treatments)
+        require_known_labels(self.labels, design.evaluator, table)
         for start in range(0, max(table.n, 1), _STATES_AT_ONCE):
             rows = np.arange(start, min(start + _STATES_AT_ONCE, table.n))
             yield rows, table.subset(rows)

@@ -20,7 +20,8 @@ from qformula.results.rule import LearnedRule, Rule, resolution, stage_index
 from qformula.settings import Settings
 from qformula.trial.branch import Branch
 from qformula.trial.families import check_probabilities
-from qformula.trial.model import choices
+from qformula.trial.labels import known_labels
+from qformula.trial.model import choices, design_nodes
 from qformula.trial.omitted import Omission, find_omissions, refuse_clear_omissions
 from qformula.trial.prepare import Trial
 from qformula.trial.roster import Group
@@ -106,16 +107,20 @@ def analyse(trial: Trial, settings: Settings) -> Record:
     records = []
     for s, b in problem.decisions:
         branch, gate = trial.branches[s][b], trial.gates[s][b]
+        model, condition = branch.model, branch.model.stage.condition
+        nodes = design_nodes(model.design) + model.options.nodes
+        nodes += [] if condition is None else [condition]
+        labels = known_labels(nodes, trial.table, (*model.stage.treatments, settings.cluster))
         if (s, b) in point.learned:
             fitted = point.learned[s, b].models[0]
             rule: Rule = LearnedRule(
-                branch.model, gate, np.zeros(0), trial.sign, 0, EstimatesOnly(), fitted
+                model, gate, labels, np.zeros(0), trial.sign, 0, EstimatesOnly(), fitted
             )
         else:
             coordinates = point.solutions[s, b].coefficients[0]
             rounding = resolution(coordinates, problem.n)
-            uncertainty = kept_by_rule(found[s, b].for_patients, branch.model.n_compared)
-            rule = Rule(branch.model, gate, coordinates, trial.sign, rounding, uncertainty)
+            uncertainty = kept_by_rule(found[s, b].for_patients, model.n_compared)
+            rule = Rule(model, gate, labels, coordinates, trial.sign, rounding, uncertainty)
         share = float(ties[s, b][0] / ties[s, b][1])
         records.append(
             BranchRecord((s, b), branch, rule, trial.rosters[s].branches[b], share, found[s, b])

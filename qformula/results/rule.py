@@ -15,11 +15,13 @@ from qformula.arrays import Floats, Ints, Mask, distinct_rows
 from qformula.engine.ties import RESOLUTION
 from qformula.errors import DataError, QFormulaError, listing, located
 from qformula.formula.evaluate import Evaluator
+from qformula.formula.spelling import visible
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
 from qformula.intervals.uncertainty import Uncertainty
 from qformula.keywords import spell_checked
 from qformula.trial.eligibility import assign_branches
+from qformula.trial.labels import Labels, require_known_labels
 from qformula.trial.model import Choices, Model, choices
 from qformula.trial.options import Option, Options
 from qformula.trial.stage import place
@@ -33,6 +35,7 @@ class Rule:
 
     model: Model
     gate: Evaluator  # of the branch's `eligible`
+    labels: Labels
     coordinates: Floats  # (p,) on the engine's scale, where more is better
     sign: int
     resolution: float  # a smaller gap between options is rounding error
@@ -157,15 +160,19 @@ def by_branch(rules: Sequence[Rule], table: Table) -> Iterator[tuple[Rule, Ints,
     deciding = [name for name, seen in rules[0].gate.columns.items() if seen["kind"] != "built-in"]
     undecided = [name for name in rules[0].model.options.treatments if name in deciding]
     blank = [name for name in undecided if name in table and is_missing(table[name]).all()]
-    if len(rules) == 1 and not any(name in table and name not in blank for name in deciding):
+    given = {visible(name) for name in table.names if name not in blank}  # or only misspelt
+    if len(rules) == 1 and given.isdisjoint(map(visible, deciding)):
         assigned: Ints = np.zeros(table.n, dtype=int)
     else:
         stages, gates = [rule.model.stage for rule in rules], [rule.gate for rule in rules]
         assigned = assign_branches(stages, gates, table)
+        for rule in rules:
+            require_known_labels(rule.labels, rule.gate, table)
     for b, rule in enumerate(rules):
         if len(rows := np.flatnonzero(assigned == b)):
             part = table.subset(rows)
             rule.model.design.require_known_levels(part, rule.model.options.treatments)
+            require_known_labels(rule.labels, rule.model.design.evaluator, part)
             yield rule, rows, choices(rule.model.design, rule.model.options, part)
 
 

@@ -16,15 +16,12 @@ from qformula.formula.syntax import Node
 from qformula.formula.table import Table
 from qformula.saved.expressions import Scope, write_expression
 from qformula.saved.fields import Field, write_array
+from qformula.trial.labels import Labels
 from qformula.trial.options import Options
 
 Product = tuple[Part, ...]
 
 _TYPES = {"logical": bool, "integer": int, "number": float, "text": str}
-
-
-def design_nodes(design: Design) -> list[Node]:
-    return [*(variable.node for variable in design.variables), *design.offsets]
 
 
 def write_design(design: Design) -> dict[str, Any]:
@@ -138,6 +135,10 @@ def _read_cell(saved: Field, nested: bool = False) -> Any:
         cell = None
     saved.require(cell is not None and (name == "text" or len(text) < 300), f"a valid {name}")
     return cell
+
+
+def read_labels(saved: Field) -> Labels:
+    return {name: saved[name].labels() for name in saved.keys()}  # noqa: SIM118
 
 
 def write_whitening(whitening: Whitening) -> dict[str, Any]:

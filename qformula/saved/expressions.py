@@ -19,8 +19,9 @@ from qformula.formula.syntax import Call, Constant, Name, Node, deparse, names
 from qformula.formula.table import Table
 from qformula.saved.fields import Field, damaged, write_number
 from qformula.saved.memory import Learned, read_memory, write_memory
+from qformula.trial.labels import COMPARISONS
 
-_BY_LABEL = ("==", "!=", "%in%", "is.na")
+_BY_LABEL = (*COMPARISONS, "is.na")
 
 
 def write_expression(node: Node, evaluator: Evaluator) -> dict[str, Any]:

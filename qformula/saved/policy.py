@@ -23,6 +23,7 @@ from qformula.saved import designs, file
 from qformula.saved.about import About, write_about
 from qformula.saved.expressions import Scope, read_type, write_type, write_types
 from qformula.saved.fields import Field, write_array
+from qformula.trial.model import design_nodes
 from qformula.trial.options import Options
 
 
@@ -80,6 +81,7 @@ def save_policy(
         "converged": greedy.converged,
         # The hashes of single transitions are left out: they would tell who was in the log.
         "training_data": {"hash": f"{policy.learned_from.whole:016x}"},
+        "labels": adviser.labels,
         "model": _write_model(greedy),
         "overlap": _write_overlap(adviser),
         "uncertainty": _write_noise(adviser.noise),
@@ -93,6 +95,7 @@ def read_policy(saved: Field) -> SavedPolicy:
     saved["discount"].require(saved["discount"].number(0) < 1, "below 1")
     adviser = Adviser(
         greedy,
+        designs.read_labels(saved["labels"]),
         _read_noise(saved["uncertainty"], greedy.basis.loadings.shape[2], atlas),
         saved["level"].share(),
         atlas,
@@ -110,8 +113,8 @@ def read_policy(saved: Field) -> SavedPolicy:
 def _write_model(greedy: Greedy) -> dict[str, Any]:
     basis, design = greedy.basis, greedy.basis.features.design
     return {
-        "types": write_types(designs.design_nodes(design), design.evaluator),
-        "condition_types": write_types([x for x, _ in greedy.options.conditions], greedy.gate),
+        "types": write_types(design_nodes(design), design.evaluator),
+        "condition_types": write_types(greedy.options.nodes, greedy.gate),
         "options": designs.write_options(greedy.options, greedy.gate),
         "shown": np.flatnonzero(basis.features.shown).tolist(),
         "design": designs.write_design(design),

@@ -23,7 +23,7 @@ from qformula.saved.about import About, write_about
 from qformula.saved.expressions import Scope, write_expression, write_types
 from qformula.saved.fields import Field, write_array, write_number
 from qformula.saved.uncertainty import read_uncertainty, write_uncertainty
-from qformula.trial.model import Model
+from qformula.trial.model import Model, design_nodes
 from qformula.trial.stage import Stage, place
 
 
@@ -188,7 +188,6 @@ def _write_branch(rule: Rule) -> dict[str, Any]:
             "A rule that holds a learner cannot be saved, since a saved rule holds no code. Leave"
             " learner= out, and use splines or sieve() for a flexible model."
         )
-    nodes = [*designs.design_nodes(model.design), *(node for node, _ in model.options.conditions)]
     eligible = None
     if condition is not None:
         eligible = {
@@ -197,7 +196,8 @@ def _write_branch(rule: Rule) -> dict[str, Any]:
         }
     return {
         "eligible": eligible,
-        "types": write_types(nodes, evaluator),
+        "types": write_types(design_nodes(model.design) + model.options.nodes, evaluator),
+        "labels": rule.labels,
         "options": designs.write_options(model.options, evaluator),
         "design": designs.write_design(model.design),
         "basis": designs.write_whitening(model.whitening),
@@ -224,6 +224,7 @@ def _read_branch(heading: Field, saved: Field, sign: int, has_siblings: bool) ->
     return Rule(
         model,
         gate.evaluator,
+        designs.read_labels(saved["labels"]),
         saved["coordinates"].array(len(whitening.kept)),
         sign,
         saved["tie_tolerance"].number(0),

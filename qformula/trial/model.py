@@ -10,6 +10,7 @@ import numpy as np
 from qformula.arrays import Floats, Ints, Mask
 from qformula.engine.whitening import Whitening
 from qformula.formula.design import Counterfactuals, Design
+from qformula.formula.syntax import Node
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
 from qformula.trial.options import Options
@@ -27,6 +28,10 @@ class Choices:
         """(rows, columns) under one option, or one for each row; main-effect columns first."""
         main, tailoring = self.design.main.T.take(rows, axis=1), self.design.tailoring[option, rows]
         return np.vstack([main, tailoring.T]).T
+
+
+def design_nodes(design: Design) -> list[Node]:
+    return [*(variable.node for variable in design.variables), *design.offsets]
 
 
 def choices(design: Design, options: Options, table: Table) -> Choices:
@@ -54,7 +59,7 @@ class Model:
     def columns(self) -> tuple[str, ...]:
         """The data's columns that the formula's right side and the options depend on."""
         columns_in = self.design.evaluator.columns_in
-        deciding = (name for node, _ in self.options.conditions for name in columns_in(node))
+        deciding = (name for node in self.options.nodes for name in columns_in(node))
         return tuple(dict.fromkeys((*self.design.columns, *deciding)))
 
     @cached_property

@@ -49,13 +49,17 @@ class Options:
         pairs = zip(self.treatments, self.values[index], strict=True)
         return ", ".join(f"{name} = {label(value)}" for name, value in pairs)
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node, _ in self.conditions]
+
     def allowed(self, table: Table, evaluator: Evaluator) -> Mask:
         """(options, rows). A person has none if a value that the conditions need is missing."""
         allowed = np.full((len(self.values), table.n), not self.conditions)
         if not self.conditions:
             return allowed
-        truth = np.array([evaluator.condition(node, table) for node, _ in self.conditions])
-        written = listing(deparse(node) for node, _ in self.conditions)
+        truth = np.array([evaluator.condition(node, table) for node in self.nodes])
+        written = listing(map(deparse, self.nodes))
         if (overlap := ((truth == 1).sum(axis=0) > 1).sum()) > 0:
             raise DataError(
                 f"The conditions in options ({written}) overlap for {people(overlap)}. Make them"
