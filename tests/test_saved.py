@@ -326,7 +326,21 @@ def test_a_wide_model_saves_fourth_moments_of_its_tailoring_terms_alone(path):
     data = pd.DataFrame(rng.normal(size=(300, 30))).add_prefix("x").assign(A=[0, 1] * 150)
     qf.qlearn(Stage("x29 ~ . + A:x0", "A"), data).save(path)
     ((model,),) = json.loads(path.read_bytes())["models"]
-    assert model["uncertainty"]["freedom_squares"]["shape"] == [3, 3]
+    assert model["uncertainty"]["freedom"]["squares"]["shape"] == [3, 3]
+
+
+def test_few_peoples_fourth_moments_are_blurred(path):
+    """Those of 16 tailoring terms have 136 columns, and would have a row for each of 100 people."""
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame(rng.normal(size=(300, 16))).add_prefix("x").assign(A=[0, 1] * 150)
+    fit = qf.qlearn(Stage("x15 ~ . * A", "A"), data.head(100))
+    advice = reloaded(fit, path).recommend(data.tail(200))
+    ((model,),) = json.loads(path.read_bytes())["models"]
+    assert len(numbers_in(model["uncertainty"]["freedom"])) <= 3 * 16**2 + 1
+    gaps = data.tail(200).drop(columns=["x15", "A"]).add_suffix(":A").assign(A=1)
+    exact = fit.contrast(gaps.to_dict("records"))
+    widths = (np.diff(x[["conf_low", "conf_high"]]) for x in (advice, exact))
+    np.testing.assert_allclose(*widths, rtol=0.03)
 
 
 @pytest.mark.parametrize("name", ["hybrid", "adaptive", "double_bootstrap"])

@@ -7,7 +7,7 @@ contrast's variance when all have equal noise, (sum w)^2 / sum w^2 units effecti
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -52,18 +52,49 @@ class Freedom:
         q = contrasts.shape[1]  # the last q x q block ends the packed triangle
         contrasts = contrasts / (np.linalg.norm(contrasts, axis=1, keepdims=True) + 1e-300)
         total = ((contrasts @ self.total[-q:, -q:]) * contrasts).sum(axis=1)
-        products = outer_products(contrasts)
-        squares = ((products @ self.squares[:, -products.shape[1] :].T) ** 2).sum(axis=1)
+        squares = self._quartic(contrasts)
         effective = np.divide(total**2, squares, out=np.full(len(total), 1e6), where=squares > 0)
         return np.clip(effective - 1, 1, self.most)
+
+    def _quartic(self, contrasts: Floats) -> Floats:
+        products = outer_products(contrasts)
+        return np.asarray(((products @ self.squares[:, -products.shape[1] :].T) ** 2).sum(axis=1))
+
+    def blurred(self) -> Blurred:
+        """Averaged over reflections in the axes along which a few units weigh most."""
+        scale = standardizer(self.total)
+        traces = self.squares @ packed(scale.T @ scale)
+        (heavy,) = _parts(traces[None] @ self.squares, scale)
+        axes = np.linalg.eigh(heavy)[1].T @ scale
+        parts = _parts(self.squares, axes)
+        diagonals, crossed = np.einsum("jaa->ja", parts), np.einsum("jab,jab->ab", parts, parts)
+        weights = diagonals.T @ diagonals + 2 * crossed * (1 - np.eye(len(axes)))
+        return Blurred(self.total, weights, self.most, axes=axes @ self.total)
 
     def jointly(self, contrasts: Floats) -> float:
         """The same for (d, p) contrasts at once: that of the Wishart distribution whose entries
         have the same total variance, which does not depend on how the contrasts are written."""
         axes, d = standardizer(contrasts @ self.total @ contrasts.T) @ contrasts, len(contrasts)
-        p = axes.shape[1]
-        parts = axes @ symmetric(self.squares / packed_forms(np.ones((p, p))), p) @ axes.T
+        parts = _parts(self.squares, axes)
         squares = ((parts**2).sum() + (np.trace(parts, axis1=1, axis2=2) ** 2).sum()) / (
             d * (d + 1)
         )
         return float(np.clip(1 / max(squares, 1e-6) - 1, 1, self.most))
+
+
+@dataclass(frozen=True)
+class Blurred(Freedom):
+    """For single contrasts, from too few numbers to describe the units one by one. `squares` is
+    (r, r): a quadratic form in a contrast's squared coordinates along the (r, p) `axes`."""
+
+    axes: Floats = field(kw_only=True)
+
+    def _quartic(self, contrasts: Floats) -> Floats:
+        along = (contrasts @ self.axes.T) ** 2
+        return np.asarray(((along @ self.squares) * along).sum(axis=1))
+
+
+def _parts(squares: Floats, axes: Floats) -> Floats:
+    """(j, d, d) along (d, p) axes: the quadratic forms whose squares add up to the quartic one."""
+    p = axes.shape[1]
+    return axes @ symmetric(squares / packed_forms(np.ones((p, p))), p) @ axes.T

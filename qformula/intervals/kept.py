@@ -4,23 +4,28 @@ The seed gives every resample's counts. Regressing the draws on those would give
 influence, and so nearly their row. No interval depends on the draws' order, so a rule sorts them.
 
 The fourth moments of p coordinates can determine up to p^2 / 2 people's covariates, so a rule keeps
-only those of the coordinates that its recommendations use.
+only those of the coordinates that its recommendations use, and blurs them if people are that few.
 """
 
 from dataclasses import replace
 
 import numpy as np
 
+from qformula.arrays import Floats
 from qformula.intervals.bias_aware import BiasAware
 from qformula.intervals.bootstrap import Resampled
 from qformula.intervals.double_bootstrap import Calibrated
 from qformula.intervals.uncertainty import Uncertainty
 
 
-def kept_by_rule(found: Uncertainty, q: int) -> Uncertainty:
-    """For contrasts in the last q coordinates."""
+def kept_by_rule(found: Uncertainty, q: int, people: int) -> Uncertainty:
+    """For contrasts in the last q coordinates of a regression of so many `people`."""
     if isinstance(found, BiasAware):
-        return replace(found, freedom=found.freedom.of_last(q))
+        freedom = found.freedom.of_last(q)
+        # Moments of low rank describe a few cells or clusters, as the cross-products do.
+        if people < q * (q + 1) and _rank(freedom.squares) > 2 * q:
+            freedom = freedom.blurred()
+        return replace(found, freedom=freedom)
     if isinstance(found, Resampled):
         order = np.argsort(found.errors[:, 0])
         return Resampled(found.errors[order], tuple(part[order] for part in found.slack))
@@ -29,3 +34,7 @@ def kept_by_rule(found: Uncertainty, q: int) -> Uncertainty:
         within = np.argsort(found.inner[:, :, 0], axis=1)[order]
         return Calibrated(found.outer[order], found.inner[order[:, None], within])
     return found
+
+
+def _rank(wide: Floats) -> int:
+    return int(np.linalg.matrix_rank(wide @ wide.T, hermitian=True))

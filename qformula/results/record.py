@@ -119,7 +119,8 @@ def analyse(trial: Trial, settings: Settings) -> Record:
         else:
             coordinates = point.solutions[s, b].coefficients[0]
             rounding = resolution(coordinates, problem.n)
-            uncertainty = kept_by_rule(found[s, b].for_patients, model.n_compared)
+            people = int(branch.fitted.sum())
+            uncertainty = kept_by_rule(found[s, b].for_patients, model.n_compared, people)
             rule = Rule(model, gate, labels, coordinates, trial.sign, rounding, uncertainty)
         share = float(ties[s, b][0] / ties[s, b][1])
         records.append(

@@ -7,7 +7,7 @@ from qformula.intervals.bias_aware import BiasAware
 from qformula.intervals.bias_range import BiasRange
 from qformula.intervals.bootstrap import Resampled
 from qformula.intervals.double_bootstrap import Calibrated
-from qformula.intervals.freedom import Freedom
+from qformula.intervals.freedom import Blurred, Freedom
 from qformula.intervals.lopsided import Lopsidedness
 from qformula.intervals.uncertainty import EstimatesOnly, Uncertainty
 from qformula.saved.fields import Field, write_array
@@ -20,9 +20,7 @@ def write_uncertainty(found: Uncertainty) -> dict[str, Any]:
                 "method": "bias-aware",
                 "shift": write_array(found.shift),
                 "covariance": write_array(found.covariance),
-                "freedom_total": write_array(found.freedom.total),
-                "freedom_squares": write_array(found.freedom.squares),
-                "most_freedom": float(found.freedom.most),
+                "freedom": _write_freedom(found.freedom),
                 "n_tailoring": int(found.n_tailoring),
                 "later_branches": list(map(_write_later, found.biases, found.lopsided)),
             }
@@ -51,11 +49,7 @@ def read_uncertainty(saved: Field, p: int, compared: int) -> Uncertainty:
                 saved["shift"].array(p),
                 saved["covariance"].array(p, p),
                 tuple(bias for bias, _ in later),
-                Freedom(
-                    saved["freedom_total"].array(compared, compared),
-                    saved["freedom_squares"].array(None, compared * (compared + 1) // 2),
-                    saved["most_freedom"].number(1),
-                ),
+                _read_freedom(saved["freedom"], compared),
                 tuple(lopsided for _, lopsided in later),
                 saved["n_tailoring"].integer(0, p),
             )
@@ -67,6 +61,22 @@ def read_uncertainty(saved: Field, p: int, compared: int) -> Uncertainty:
             outer = saved["outer"].array(None, p)
             return Calibrated(outer, saved["inner"].array(len(outer), None, p))
     return EstimatesOnly()
+
+
+def _write_freedom(freedom: Freedom) -> dict[str, Any]:
+    return {
+        "total": write_array(freedom.total),
+        "squares": write_array(freedom.squares),
+        "most": float(freedom.most),
+    } | ({"directions": write_array(freedom.axes)} if isinstance(freedom, Blurred) else {})
+
+
+def _read_freedom(saved: Field, q: int) -> Freedom:
+    total, most = saved["total"].array(q, q), saved["most"].number(1)
+    if "directions" not in saved:
+        return Freedom(total, saved["squares"].array(None, q * (q + 1) // 2), most)
+    axes = saved["directions"].array(None, q)
+    return Blurred(total, saved["squares"].array(len(axes), len(axes)), most, axes=axes)
 
 
 def _write_later(bias: BiasRange, lopsided: Lopsidedness) -> dict[str, Any]:

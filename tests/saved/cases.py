@@ -105,6 +105,7 @@ CASES = {
         DATA,
         rng=1,
     ),
+    "few_people": lambda: qf.qlearn(Stage("Y ~ A * x * z * w", "A"), DATA.head(34), rng=1),
     "conditions": lambda: qf.qlearn(
         Stage("Y ~ R * arm + x + I(2 * x)", "arm", options=BY_RESPONSE), RESTRICTED, rng=1
     ),
