@@ -91,10 +91,14 @@ class Adviser:
     stake: float
     discount: float
 
-    def _parts(self, table: Table) -> Iterator[tuple[Ints, Table]]:
+    def require_known(self, table: Table) -> None:
+        """Refuse states with a level or a label that the log did not have."""
         design = self.greedy.basis.features.design
         design.require_known_levels(table, self.greedy.options.treatments)
         require_known_labels(self.labels, design.evaluator, table)
+
+    def _parts(self, table: Table) -> Iterator[tuple[Ints, Table]]:
+        self.require_known(table)
         for start in range(0, max(table.n, 1), _STATES_AT_ONCE):
             rows = np.arange(start, min(start + _STATES_AT_ONCE, table.n))
             yield rows, table.subset(rows)
