@@ -88,7 +88,7 @@ def test_files_of_every_version_still_give_their_answers(saved):
 
 
 def fields(value, path=""):
-    if isinstance(value, dict) and not path.endswith("types"):
+    if isinstance(value, dict) and not path.endswith(("types", "labels")):
         return {path}.union(*(fields(inner, f"{path}.{key}") for key, inner in value.items()))
     return {path}.union(*(fields(x, path) for x in value)) if isinstance(value, list) else {path}
 
@@ -208,6 +208,54 @@ def test_the_policies_of_save_can_be_saved_with_learn_policy_as_the_learner(path
     assert_identical(answers(reloaded(policy, path), NEW), answers(policy, NEW))
 
 
+# New patients who are coded otherwise
+
+
+def rules_that_read(expression):
+    """One for each place where an expression can stand."""
+    both = {expression: [-1, 1], f"!({expression})": [1, -1]}
+    yield qf.qlearn(Stage(f"Y ~ A * I({expression})", "A"), DATA, interval=None)
+    yield qf.qlearn(Stage(f"Y ~ A * x + offset(A * ({expression}))", "A"), DATA, interval=None)
+    yield qf.qlearn(Stage("Y ~ A * x", "A", eligible=expression), DATA, interval=None)
+    yield qf.qlearn(Stage("Y ~ A * x", "A", options=both), DATA, interval=None)
+    yield qf.learn_policy(replace(PROCESS, formula=f"Y ~ A * I({expression})"), DATA)
+
+
+@pytest.mark.parametrize(
+    ("expression", "column", "wrong", "harmless"),
+    [
+        ('g == "a"', "g", DATA.g.replace("a", "alpha"), DATA.g.astype("category")),
+        ('g %in% c("a", "b")', "g", DATA.g.map(ord), DATA.g.astype(object)),
+        ("as.numeric(grade) > 1", "grade", DATA.grade.cat.codes + 1, DATA.grade.astype(str)),
+        ('grade > "low"', "grade", DATA.grade.str.upper(), DATA.grade.astype(str)),
+        ("R != 1", "R", DATA.R + 1, DATA.R == 1),
+    ],
+)
+def test_a_label_that_the_fit_never_saw_is_refused(expression, column, wrong, harmless, path):
+    for live in rules_that_read(expression):
+        for rule in (live, reloaded(live, path)):
+            for ask in (rule.predict, rule.recommend):
+                with pytest.raises(qf.QFormulaError, match=r"never saw|is not among"):
+                    ask(DATA.assign(**{column: wrong}))
+                pd.testing.assert_frame_equal(ask(DATA.assign(**{column: harmless})), ask(DATA))
+
+
+def test_new_ids_counts_and_remarks_are_no_fault(path):
+    data = DATA.assign(name=[f"P{i}" for i in range(400)], count=(DATA.R + 4).astype(str))
+    formula = "Y ~ A * (I(k == 1) + is.na(g)) + as.numeric(count)"
+    stage = Stage(formula, "A", eligible='name != "P17"')
+    rule = reloaded(qf.qlearn(stage, data.assign(g=data.g.where(data.ok)), rng=1), path)
+    new = pd.DataFrame({"name": ["P999"], "k": [7], "g": ["z"], "count": ["7"]})
+    assert rule.recommend(new)["A"].notna().all() and b"P18" not in path.read_bytes()
+
+
+def test_a_misspelt_column_of_eligible_does_not_make_everyone_eligible():
+    fit = qf.qlearn(Stage("Y ~ A * x", "A", eligible="R == 1"), DATA, interval=None)
+    assert fit.recommend(DATA[["x"]])["A"].notna().all()
+    with pytest.raises(qf.QFormulaError, match="no column 'R'"):
+        fit.recommend(DATA.rename(columns={"R": "r "}))
+
+
 # What the file does not hold
 
 
@@ -278,7 +326,21 @@ def test_a_wide_model_saves_fourth_moments_of_its_tailoring_terms_alone(path):
     data = pd.DataFrame(rng.normal(size=(300, 30))).add_prefix("x").assign(A=[0, 1] * 150)
     qf.qlearn(Stage("x29 ~ . + A:x0", "A"), data).save(path)
     ((model,),) = json.loads(path.read_bytes())["models"]
-    assert model["uncertainty"]["freedom_squares"]["shape"] == [3, 3]
+    assert model["uncertainty"]["freedom"]["squares"]["shape"] == [3, 3]
+
+
+def test_few_peoples_fourth_moments_are_blurred(path):
+    """Those of 16 tailoring terms have 136 columns, and would have a row for each of 100 people."""
+    rng = np.random.default_rng(1)
+    data = pd.DataFrame(rng.normal(size=(300, 16))).add_prefix("x").assign(A=[0, 1] * 150)
+    fit = qf.qlearn(Stage("x15 ~ . * A", "A"), data.head(100))
+    advice = reloaded(fit, path).recommend(data.tail(200))
+    ((model,),) = json.loads(path.read_bytes())["models"]
+    assert len(numbers_in(model["uncertainty"]["freedom"])) <= 3 * 16**2 + 1
+    gaps = data.tail(200).drop(columns=["x15", "A"]).add_suffix(":A").assign(A=1)
+    exact = fit.contrast(gaps.to_dict("records"))
+    widths = (np.diff(x[["conf_low", "conf_high"]]) for x in (advice, exact))
+    np.testing.assert_allclose(*widths, rtol=0.03)
 
 
 @pytest.mark.parametrize("name", ["hybrid", "adaptive", "double_bootstrap"])
