@@ -45,8 +45,8 @@ def by_size(groups: Ints, width: int) -> Iterator[tuple[Ints, Ints]]:
 
 
 def first_true(flags: Mask) -> Ints:
-    """(n,) bytes from (k, n) flags: `argmax(axis=0)`, which is slow across a few long rows."""
-    first = np.zeros(flags.shape[1], dtype=np.int8)
+    """Bytes from (k, ...) flags: `argmax(axis=0)`, which is slow across a few long rows."""
+    first = np.zeros(flags.shape[1:], dtype=np.int8)
     for position in reversed(range(len(flags))):
         first += flags[position] * (np.int8(position) - first)
     return first

@@ -92,7 +92,7 @@ def learn_policy(
     nodes = design_nodes(greedy.basis.features.design) + read.options.nodes
     adviser = Adviser(
         greedy,
-        known_labels(nodes, read.table, (process.treatment, process.id)),
+        known_labels(nodes, read.sample.states, (process.treatment, process.id)),
         Noise.of(sum_scores([solution], [batches]), greedy, probes, read.n_subjects > 1),
         level,
         atlas,

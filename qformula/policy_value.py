@@ -11,6 +11,7 @@ import pandas as pd
 from qformula.errors import QFormulaError, require_choice
 from qformula.keywords import spell_checked
 from qformula.process import queries
+from qformula.process.advantage import AdvisingPolicy
 from qformula.process.diagnostics import Diagnostics, diagnose
 from qformula.process.estimator import Estimator, solve_blocks
 from qformula.process.findings import Findings, outline
@@ -125,7 +126,10 @@ def _fixed(policy: Any, log: Log) -> Policy:
             "This policy was learned from some or all of this log, where it would look better than"
             " it is. Use sequential_value(process, log), or evaluate it on other subjects."
         )
-    return read_policy(policy, log)
+    matched = read_policy(policy, log)
+    if isinstance(policy, AdvisingPolicy):
+        policy._adviser.require_known(log.sample.states)
+    return matched
 
 
 @spell_checked

@@ -528,3 +528,13 @@ def test_the_manuals_page_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     execute = runpy.run_path(str(root / "vignettes" / "run.py"))["execute"]
     assert "simulated" in execute(root / "docs" / "saved-rules.md")[1].casefold()
+
+
+@pytest.mark.parametrize("state", ["g", 'I(g == "a")'])
+def test_a_policy_is_not_valued_on_a_log_that_is_coded_otherwise(state, path):
+    learned = qf.learn_policy(replace(PROCESS, formula=f"Y ~ A * {state}"), DATA)
+    other = people(400, 2)
+    other["g"] = other.g.replace("a", "alpha")
+    for policy in (learned, reloaded(learned, path)):
+        with pytest.raises(qf.QFormulaError, match="never saw"):
+            qf.evaluate_policy(replace(PROCESS, formula="Y ~ A * g"), other, policy)

@@ -71,7 +71,7 @@ class Ties:
         """
         values = steps @ self.slopes.transpose(0, 2, 1) + self.at_estimate[:, None, :]
         top, t = values.max(axis=0), values.shape[2]
-        best = first_true((values == top).reshape(len(values), -1)).reshape(top.shape)
+        best = first_true(values == top)
         rivals = np.arange(len(values) - 1, dtype=np.int8)[:, None, None]
         after = rivals >= best  # rivals skip the best option's slot
         spread = self.spread.take(

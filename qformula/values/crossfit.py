@@ -12,7 +12,7 @@ from itertools import combinations
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints, sum_by
+from qformula.arrays import Floats, Ints, first_true, sum_by
 from qformula.engine.batch import Batch
 from qformula.engine.carry import CarryRule
 from qformula.engine.induction import Induction
@@ -25,7 +25,8 @@ from qformula.values.estimators import model_terms, slots
 from qformula.values.regimes import Regime
 from qformula.workers import run_all
 
-_CELLS = 2**21
+_CELLS = 2**19
+_FEWEST = 5  # fits at a time, which share each pass over the rows
 
 
 @dataclass(frozen=True)
@@ -81,51 +82,46 @@ def _split(
     base = problem.case_weights * (trial.assigned[0] >= 0)
     earliest = 0 if learn else len(trial.branches) - 1  # the last stage serves every regime
 
-    def scored(
-        left_out: Sequence[Sequence[int]], which: Sequence[Regime | None]
-    ) -> tuple[Floats, Floats]:
-        """(regimes, B, n) terms and (B, n) weights. None stands for the learned rule."""
+    def fitted(left_out: Sequence[Sequence[int]]) -> tuple[Induction, Floats]:
+        """The fits without each set of folds, and their (B, n) weights."""
         counts = np.array([~np.isin(unit_fold, some) for some in left_out], dtype=np.uint8)
         fits = Induction(Batch(problem, counts, rng), settings.rule).fit(earliest)
-        weights = np.broadcast_to(
-            base * fits.staying_weights(slice(None)), (len(counts), problem.n)
-        )
-        found = []
-        for regime in which:
-            chosen = _best(fits) if regime is None else slots(trial, regime)
-            same = regime is None and settings.rule.shrinkage is None
-            own = (
-                fits
-                if same
-                else fits.under(CarryRule(observed=settings.rule.observed, regime=chosen))
-            )
-            found.append(model_terms(trial, own, chosen, weights, augment=True))
-        return np.array(found), weights
+        staying = base * fits.staying_weights(slice(None))
+        return fits, np.broadcast_to(staying, (len(counts), problem.n))
+
+    def scored(fits: Induction, weights: Floats, regime: Regime | None) -> Floats:
+        """(B, n) terms. None stands for the learned rule."""
+        chosen = _best(fits) if regime is None else slots(trial, regime)
+        if regime is not None or settings.rule.shrinkage is not None:
+            fits = fits.under(CarryRule(observed=settings.rule.observed, regime=chosen))
+        return model_terms(trial, fits, chosen, weights, augment=True)
 
     which: list[Regime | None] = [None, *regimes] if learn else [*regimes]
     terms, weights = np.zeros((len(which), problem.n)), np.zeros(problem.n)
-    step = max(1, _CELLS // (problem.n * len(which)))
+    step = max(_FEWEST, _CELLS // problem.n)
     for start in range(0, count, step):
-        found, staying = scored([[k] for k in range(start, min(start + step, count))], which)
+        fits, staying = fitted([[k] for k in range(start, min(start + step, count))])
         rows = everyone[(fold >= start) & (fold < start + step)]
-        terms[:, rows], weights[rows] = (
-            found[:, fold[rows] - start, rows],
-            staying[fold[rows] - start, rows],
-        )
+        own = fold[rows] - start, rows
+        weights[rows] = staying[own]
+        for r, regime in enumerate(which):
+            terms[r, rows] = scored(fits, staying, regime)[own]
 
     pairs, covariance = list(combinations(range(count), 2)) if learn else [], 0.0
-    step = max(1, _CELLS // problem.n)
     for start in range(0, len(pairs), step):
         some = pairs[start : start + step]
         # How much each fold's score owes to the other fold's being in its training set.
         owed = sum_by(
-            fold, ((terms[0] - scored(some, [None])[0][0]) * weights / weights.sum()).T, count
+            fold, ((terms[0] - scored(*fitted(some), None)) * weights / weights.sum()).T, count
         )
         covariance += 2 * sum(owed[j, b] * owed[k, b] for b, (j, k) in enumerate(some))
     return terms, weights, covariance
 
 
 def _best(fits: Induction) -> dict[tuple[int, int], Ints]:
-    return {
-        key: fits.q_values(key, slice(None)).argmax(axis=0) for key in fits.batch.problem.decisions
-    }
+    """Each branch's (B, n) best slots."""
+    found = {}
+    for key in fits.batch.problem.decisions:
+        tiles = (fits.q_values(key, rows) for rows in fits.batch.tiles())
+        found[key] = np.hstack([first_true(q == q.max(axis=0)) for q in tiles])
+    return found
