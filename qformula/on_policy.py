@@ -12,7 +12,7 @@ import pandas as pd
 
 from qformula import limits
 from qformula.arrays import Ints
-from qformula.errors import DataError, QFormulaError, listing, located, require_choice
+from qformula.errors import DataError, QFormulaError, listing, located
 from qformula.formula.syntax import names, parse
 from qformula.formula.table import Table
 from qformula.formula.values import is_missing
@@ -223,8 +223,6 @@ def run_on_policy(
     are `start_on_policy`'s.
     """
     require_count("n_blocks", n_blocks, 2, limits.BLOCKS)
-    for name in options:
-        require_choice("option", name, ("n_blocks", *(start_on_policy.__kwdefaults__ or ())))
     study = start_on_policy(process, log, **options)
     for _ in range(n_blocks - 1):
         study = study.add(simulator(study.next_policy()))

@@ -87,17 +87,17 @@ def _spell_alike(value: Value, own: Factor, other: Factor) -> Factor:
     """Spell numbers and logicals as the labels that they meet: 1 as "1.0", TRUE as "TRUE"."""
     if isinstance(value, Factor) and not value.retyped:
         return own
-    spelling = {_canonical(level): level for level in other.present()}
+    spelling = {canonical(level): level for level in other.present()}
     hopeless = spelling and not any(map(_is_canonical_value, spelling))
     if own.present() and hopeless and not isinstance(value, Factor):
         raise DataError(
             f"it compares labels ({listing(other.present(), 4)}) with {own.present()[0]}, which"
             " never matches. Compare with one of the labels, in quotes."
         )
-    return Factor(own.codes, tuple(spelling.get(_canonical(x), x) for x in own.levels))
+    return Factor(own.codes, tuple(spelling.get(canonical(x), x) for x in own.levels))
 
 
-def _canonical(level: str) -> float | str:
+def canonical(level: str) -> float | str:
     text = {"true": "1", "false": "0"}.get(level.strip().casefold(), level)
     try:
         return float(text)
@@ -158,7 +158,7 @@ def _as_numeric(x: Value) -> Floats:
     if not x.text:
         return x.lookup(range(1, len(x.levels) + 1))
     x = x.with_levels(x.present())
-    parsed = [_canonical(level) for level in x.levels]
+    parsed = [canonical(level) for level in x.levels]
     if stray := [level for level in parsed if isinstance(level, str)]:
         raise DataError(f"{listing(stray)} cannot be read as numbers. Recode them first.")
     return x.lookup([float(number) for number in parsed])

@@ -11,6 +11,7 @@ import pandas as pd
 
 from qformula.errors import DataError, listing
 from qformula.formula.evaluate import Evaluator
+from qformula.formula.operators import canonical
 from qformula.formula.spelling import check_encodings
 from qformula.formula.syntax import Call, Name, Node, walk
 from qformula.formula.table import Table
@@ -51,8 +52,12 @@ def require_known_labels(known: Labels, evaluator: Evaluator, table: Table) -> N
     """Check the columns that `evaluator` reads."""
     for name, labels in known.items():
         if name in evaluator.columns:
-            present = as_factor(evaluator(Name(name), table)).present()
-            if new := [label for label in present if label not in labels]:
+            column = as_factor(evaluator(Name(name), table))
+            # Alone in a file, the label 0.50 is read as the number 0.5.
+            spelt = list(map(canonical, labels)) if column.retyped else []
+            if new := [
+                x for x in column.present() if x not in labels and canonical(x) not in spelt
+            ]:
                 check_encodings((*labels, *new), f"Two labels of {name!r}")
                 raise DataError(
                     f"Column {name!r} holds {listing(new)}, which the fit never saw; it knows"
