@@ -1,6 +1,7 @@
 """Passes and resamples on a Dask cluster of two worker processes, one of which is then killed."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, Future, LocalCluster
 
 import qformula as qf
 from qformula import simulate
@@ -83,8 +84,17 @@ def test_a_log_is_worked_on_by_the_workers(cluster, pieces, tmp_path):
         with pytest.raises(qf.DataError, match="year first"):
             qf.evaluate_policy(PROCESS, dd.from_pandas(LOG.assign(t="3/4/2024"), 3), 1)
         late = qf.evaluate_policy(PROCESS, tmp_path / "log", 1)
-    with pytest.raises(qf.QFormulaError, match="cluster that held this log has closed"):
-        late.value()
+    for use in (late.value, lambda: pickle.dumps(late)):
+        with pytest.raises(qf.QFormulaError, match="cluster that held this log has closed"):
+            use()
+
+
+def test_a_result_says_so_if_the_cluster_has_dropped_its_log(cluster):
+    with connect(cluster) as client:
+        result = qf.evaluate_policy(PROCESS, dd.from_pandas(LOG, 2), 1)
+        client.cancel([Future(key, client) for key in list(client.futures)])  # as a restart does
+        with pytest.raises(qf.QFormulaError, match="closed or restarted"):
+            result.value()
 
 
 def test_a_worker_killed_during_a_pass_changes_no_answer(cluster, pieces, tmp_path):

@@ -159,6 +159,40 @@ def test_types_may_differ_between_files(tmp_path):
     assert found.residuals().index.tolist() == sorted(set(log["id"]))
 
 
+CODES = LOG["id"] % 4
+
+
+@pytest.mark.parametrize(
+    ("z", "policy"),
+    [
+        (CODES / 2, 1),
+        (CODES > 1, "ifelse(z, 1, 0)"),
+        (CODES.astype(str), 1),
+        (CODES.astype("category"), 1),
+        (("0" + CODES.astype(str)).astype("category"), "ifelse(z == '01', 1, 0)"),
+        (CODES.map({0: "a/b", 1: "c=d", 2: "50%"}), "ifelse(z == 'a/b', 1, 0)"),
+    ],
+)
+@pytest.mark.parametrize("folders", [["z"], ["id"]])
+def test_a_column_keeps_its_type_in_a_file_or_a_folders_name(z, policy, folders, tmp_path):
+    log, process = LOG.assign(z=z), replace(LINEAR, formula="reward ~ action * (x1 + z)")
+    log.to_parquet(tmp_path / "log", partition_cols=folders)
+    found, expected = (qf.evaluate_policy(process, x, policy) for x in (tmp_path / "log", log))
+    assert_same([found.value(), found.glance()], [expected.value(), expected.glance()])
+
+
+@pytest.mark.parametrize(
+    "ids", [["7", "007"], ["1.1", "1.10"], [str(2**63 + 1), str(2**63 + 2)], [1, 2]]
+)
+@pytest.mark.parametrize("in_the_files_too", [False, True])
+def test_folders_keep_subjects_apart_whatever_wrote_them(ids, in_the_files_too, tmp_path):
+    for k, name in enumerate(ids):
+        (folder := tmp_path / f"id={name}").mkdir()
+        part = LOG[LOG["id"] == k + 1].assign(id=name)
+        (part if in_the_files_too else part.drop(columns="id")).to_parquet(folder / "0.parquet")
+    assert set(map(str, read_log(LINEAR, tmp_path).ids)) == set(map(str, ids))
+
+
 def test_summaries_are_the_whole_logs_and_not_each_pieces(small_pieces, monkeypatch):
     log = LOG.assign(reward=LOG["reward"] + LOG["id"])
     plain = qf.evaluate_policy(replace(LINEAR, terminal="t == 40"), log, 1).value()
@@ -184,6 +218,7 @@ DIED, ONE = EPISODES["terminal"], LOG.index == 500
         (LINEAR, LOG.assign(id=np.where(LOG["id"] == 24, "P1", "p" + LOG["id"].astype(str)))),
         (LINEAR, LOG.assign(action=np.where(LOG["id"] > 12, "Act", "act"))),
         (LINEAR, LOG.assign(action=LOG.index % 70)),
+        (LINEAR, pd.concat([LOG, LOG.assign(id=LOG["id"] + 24)]).assign(action=range(1968))),
         (LINEAR, LOG.assign(action=1)),
         (LINEAR, LOG.assign(t=LOG["t"] + 0.7 * ONE)),
         (LINEAR, LOG.assign(t=np.nan)),
@@ -235,6 +270,12 @@ LEVELS = (
         ([FIRST, SECOND.astype({"id": str})], "'id' holds numbers in some"),
         ([FIRST, SECOND.assign(t=pd.to_datetime(SECOND["t"]))], "'t' holds numbers in some"),
         ([FIRST.astype({"t": str}), SECOND.assign(t="2024-01-01")], "dates in some partitions"),
+        (
+            [x.assign(t=pd.to_datetime(x["t"], utc=x is FIRST, unit="h")) for x in (FIRST, SECOND)],
+            "'t' holds times with a time zone in some",
+        ),
+        ([FIRST.assign(id=FIRST["id"] + 2**60), SECOND.astype({"id": "uint64"})], "too long"),
+        ([FIRST.assign(t=FIRST["t"] + 2**60), SECOND.astype({"t": float})], "too long"),
         ([LOG.astype({"action": levels}) for levels in LEVELS], "is ordered as"),
     ],
 )

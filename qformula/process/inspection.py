@@ -185,11 +185,10 @@ def _options(
     for rows in found:
         examples.add({name: rows})
     positions = examples.positions().get(name)
-    if positions is None or len(positions) > limits.OPTIONS:
-        count = f"over {limits.DESIGN_COLUMNS:,}" if positions is None else f"{len(positions):,}"
+    if positions is None:  # too many to list, so `find_options` cannot count them
         raise DataError(
-            f"The treatment {name!r} has {count} options; the limit is {limits.OPTIONS}. Group"
-            " them into fewer."
+            f"The treatment {name!r} has over {limits.DESIGN_COLUMNS:,} values. Group them into at"
+            f" most {limits.OPTIONS} options."
         )
     if not len(positions):
         raise DataError(f"The treatment {name!r} is missing in every row. Check that column.")

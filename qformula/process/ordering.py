@@ -20,7 +20,8 @@ from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import DataError
 from qformula.formula.table import Table
 from qformula.process import clock
-from qformula.process.partitions import Coding, batched_by_size, recode
+from qformula.process.coding import Coding, recode
+from qformula.process.partitions import batched_by_size
 from qformula.process.spec import Process
 from qformula.process.store import Bulky, Held, Store
 

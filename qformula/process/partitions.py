@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import narwhals.stable.v2 as nw
 import pandas as pd
 
-from qformula.errors import DataError, listing
+from qformula.errors import DataError
 from qformula.formula.table import Table
 from qformula.optional import need
 from qformula.process.store import Held, Store, beyond_memory
 
 _LABEL = "Reading the log"
 _ROWS = 2**20  # of a Parquet file at a time, unless one row group has more
+_BLANK = "__HIVE_DEFAULT_PARTITION__"  # in a folder's name
+_TRUTH = {"true": True, "false": False}
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,13 @@ def open_parquet(path: str | PathLike[str]) -> ParquetLog:
         raise DataError(f"{path}: There is no such file or folder.")
     runs: list[_Run] = []
     names: dict[str, None] = {}
+    declared: dict[str, str] = {}
     try:
-        dataset = datasets.dataset(place, format="parquet", partitioning="hive")
-        for file in dataset.get_fragments():
-            keys = datasets.get_partition_keys(file.partition_expression)
+        for file in datasets.dataset(place, format="parquet").get_fragments():
+            folders = (x.partition("=") for x in Path(file.path).relative_to(place).parts[:-1])
+            keys = {unquote(name): unquote(text) for name, equals, text in folders if equals}
             names.update(dict.fromkeys((*file.physical_schema.names, *keys)))
+            declared |= _declared(file.physical_schema)
             sizes = [group.num_rows for group in file.row_groups]
             for groups in batched_by_size(sizes, _ROWS):
                 start = runs[-1].rows.stop if runs else 0
@@ -77,7 +83,30 @@ def open_parquet(path: str | PathLike[str]) -> ParquetLog:
         ) from None
     if not runs:
         raise DataError(f"{path}: The log has no rows.")
+    values = {
+        name: _folder_values({run.keys.get(name, _BLANK) for run in runs}, declared.get(name))
+        for name in {name for run in runs for name in run.keys}
+    }
+    runs = [replace(run, keys={n: values[n][x] for n, x in run.keys.items()}) for run in runs]
     return ParquetLog(tuple(runs), {n: n for n in names if not n.startswith("__index_level_")})
+
+
+def _declared(schema: Any) -> dict[str, str]:
+    """Each column's type in the frame that was written, if pandas wrote it."""
+    return {x["name"]: x["pandas_type"] for x in (schema.pandas_metadata or {}).get("columns", ())}
+
+
+def _folder_values(texts: set[str], declared: str | None) -> dict[str, Any]:
+    """What a column's folder names stand for. Arrow would make text of 0.5, and 7 of 007."""
+    known = sorted(texts - {_BLANK})
+    values: list[Any] = known
+    if declared not in ("unicode", "object") and not any(re.match(r"0\d", x) for x in known):
+        numbers = pd.to_numeric(pd.Series(known, dtype=object), errors="coerce")
+        if all(text.lower() in _TRUTH for text in known):
+            values = [_TRUTH[text.lower()] for text in known]
+        elif numbers.notna().all() and numbers.is_unique:
+            values = list(numbers.to_numpy())
+    return {_BLANK: None, **dict(zip(known, values, strict=True))}
 
 
 def _read_run(stored: Mapping[str, str], provenance: str | None, run: _Run) -> pd.DataFrame:
@@ -87,16 +116,19 @@ def _read_run(stored: Mapping[str, str], provenance: str | None, run: _Run) -> p
         with parquet.ParquetFile(run.path) as file:
             inside = [own for own in stored.values() if own in file.schema_arrow.names]
             table = file.read_row_groups(run.groups, inside, use_threads=False)
+            declared = _declared(file.schema_arrow)
             notes = json.loads((file.metadata.metadata or {}).get(b"PANDAS_ATTRS", "{}"))
     except (arrow.ArrowException, OSError) as error:
         raise DataError(f"{run.path}: The file cannot be read: {error}") from None
-    columns = {}
+    # Long ids would collide as floats.
+    columns, exact = {}, {arrow.int64(): pd.Int64Dtype(), arrow.uint64(): pd.UInt64Dtype()}
     for name, own in stored.items():
         if own not in inside and own not in run.keys:
             raise DataError(f"{run.path}: This file lacks the column {own!r}, which others have.")
         cells = table[own] if own in inside else arrow.repeat(run.keys[own], len(run.rows))
-        exact = {arrow.int64(): pd.Int64Dtype()}  # long ids would collide as floats
         columns[name] = cells.to_pandas(types_mapper=exact.get if cells.null_count else None)
+        if declared.get(own) == "categorical":  # Parquet itself keeps only categories of text
+            columns[name] = columns[name].astype("category")
     frame = pd.DataFrame(columns, copy=False)
     frame.index, frame.attrs = pd.RangeIndex(run.rows.start, run.rows.stop), notes
     if provenance is not None:
@@ -145,80 +177,3 @@ def batched_by_size(sizes: Sequence[int], most: int) -> Iterator[list[int]]:
             total += size
     if run:
         yield run
-
-
-def kind_of(column: pd.Series) -> str | None:
-    """Parts of a log must agree in this. Joined, 1 and True would be two actions."""
-    cells = column.dropna()
-    if cells.empty:
-        return None
-    kind = pd.api.types.infer_dtype(cells if cells.dtype.kind in "iufb" else cells.astype(object))
-    if kind in ("integer", "floating", "mixed-integer-float", "decimal"):
-        return "numbers"
-    return "TRUE or FALSE" if kind == "boolean" else "text or dates"
-
-
-class Coding:
-    """One type for a column, from its partitions' own."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._blank = name, False
-        self._cells: list[pd.Series] = []
-
-    def add(self, cell: pd.Series) -> None:
-        """A partition's first cell that is not missing, if it has one."""
-        if cell.empty:
-            self._blank = True
-        elif not any(_same_type(cell.dtype, seen.dtype) for seen in self._cells):
-            self._cells.append(cell)
-            if len(self._cells) > 1 and kind_of(cell) != kind_of(self._cells[0]):
-                raise DataError(
-                    f"Column {self._name!r} holds {kind_of(self._cells[0])} in some partitions, and"
-                    f" {kind_of(cell)} in others. Code it alike in all."
-                )
-
-    def dtype(self) -> Any:
-        types = [cell.dtype for cell in self._cells]
-        if len(types) > 1 and all(isinstance(t, pd.CategoricalDtype) for t in types):
-            return self._categories(types)
-        if not types:
-            return float
-        cells = pd.concat(self._cells) if len(types) > 1 else self._cells[0]
-        return (
-            cells.convert_dtypes() if self._blank and cells.dtype.kind in "iub" else cells
-        ).dtype
-
-    def _categories(self, types: Sequence[pd.CategoricalDtype]) -> pd.CategoricalDtype:
-        lists = [list(t.categories) for t in types]
-        if not any(t.ordered for t in types):
-            return pd.Categorical([level for levels in lists for level in levels]).dtype
-        longest = max(lists, key=len)
-        for levels in lists:
-            if [level for level in longest if level in levels] != levels:
-                raise DataError(
-                    f"Column {self._name!r} is ordered as {listing(longest)} in one partition, and"
-                    f" as {listing(levels)} in another. Give all of them the same categories."
-                )
-        return pd.CategoricalDtype(longest, ordered=True)
-
-
-def _same_type(first: Any, second: Any) -> bool:
-    """pandas takes categories in any order for the same."""
-    if isinstance(first, pd.CategoricalDtype) and isinstance(second, pd.CategoricalDtype):
-        return bool(first.ordered == second.ordered and first.categories.equals(second.categories))
-    return bool(type(first) is type(second) and first == second)
-
-
-def recode(frame: pd.DataFrame, dtypes: Mapping[str, Any]) -> pd.DataFrame:
-    """A partition in the whole log's types."""
-    frame = frame.copy(deep=False)
-    frame.attrs = {}
-    for name, own in frame.dtypes.items():
-        if not _same_type(own, dtype := dtypes[name]):
-            cells = frame[name].reset_index(drop=True)
-            if cells.isna().all():
-                cells = pd.Series(index=cells.index, dtype=dtype)
-            elif isinstance(own, pd.CategoricalDtype):
-                cells = cells.astype(object)
-            frame[name] = cells.astype(dtype).array
-    return frame

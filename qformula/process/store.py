@@ -12,6 +12,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from functools import partial, reduce
 from operator import add, getitem
 from typing import Any, TypeVar
@@ -24,6 +26,10 @@ from qformula.workers import large_shipments
 _Result = TypeVar("_Result")
 Tasks = Iterable[Sequence[Any]]  # each call's arguments; one that is `Held` stands for its value
 _AHEAD = 3  # tasks for each of a cluster's threads
+_GONE = (
+    "The Dask cluster that held this log has closed or restarted. Ask for values and summaries, or"
+    " pickle the result, while it is open."
+)
 
 
 class Held:
@@ -128,7 +134,7 @@ class Cluster(Store):
         self._client = client
 
     def map(self, function: Callable[..., _Result], tasks: Tasks, label: str) -> Iterator[_Result]:
-        return (future.result() for future in self._started(function, tasks, label))
+        return map(_result, self._started(function, tasks, label))
 
     def keep(self, function: Callable[..., Any], tasks: Tasks, label: str) -> list[Held]:
         return [_remote(_finished(future)) for future in self._started(function, tasks, label)]
@@ -139,7 +145,7 @@ class Cluster(Store):
         # These small steps go first, so that each whole is taken apart before it is spilled.
         submit = partial(self._client.submit, pure=False, priority=1)
         return [
-            {key: _remote(submit(getitem, whole, key)) for key in submit(list, whole).result()}
+            {key: _remote(submit(getitem, whole, key)) for key in _result(submit(list, whole))}
             for whole in self._started(function, tasks, label)
         ]
 
@@ -153,28 +159,40 @@ class Cluster(Store):
 
         client, calls, waiting = self._client, deque(tasks), deque[Any]()
         if client.status != "running":
-            raise QFormulaError(
-                "The Dask cluster that held this log has closed. Ask for values and summaries while"
-                " it is open."
-            )
+            raise QFormulaError(_GONE)
         with large_shipments():  # the function travels once, and not with each task
             shared = client.submit(pickle.loads, cloudpickle.dumps(function), pure=False)
         ahead = _AHEAD * max(1, sum(client.nthreads().values()))
         for _ in progress(range(len(calls)), len(calls), label):
             while calls and len(waiting) < ahead:
                 args = [x.place if isinstance(x, Held) else x for x in calls.popleft()]
-                waiting.append(client.submit(_call, shared, *args, pure=False))
+                with _still_held():
+                    waiting.append(client.submit(_call, shared, *args, pure=False))
             yield waiting.popleft()
 
 
+@contextmanager
+def _still_held() -> Iterator[None]:
+    try:
+        yield
+    except CancelledError:
+        raise QFormulaError(_GONE) from None
+
+
+@_still_held()
 def _finished(future: Any) -> Any:
     if error := future.exception():
         raise error
     return future
 
 
+@_still_held()
+def _result(future: Any) -> Any:
+    return future.result()
+
+
 def _remote(future: Any) -> Held:
-    return Held(future, type(future).result)
+    return Held(future, _result)
 
 
 def _call(function: Callable[..., _Result], *args: Any) -> _Result:
