@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,9 +19,9 @@ from qformula.formula.table import Table
 from qformula.formula.values import is_missing
 from qformula.keywords import spell_checked
 from qformula.process.blocks import Learner, Sealed, learn_block
+from qformula.process.coding import kind_of
 from qformula.process.fingerprint import Fingerprint, fingerprint
 from qformula.process.log import Log, Piece
-from qformula.process.partitions import kind_of
 from qformula.process.policies import Policy, read_policy
 from qformula.process.queries import states
 from qformula.process.reading import read_log
@@ -96,11 +97,13 @@ class OnPolicyStudy(Summarised):
         number = len(self._policies) + 2
         require_count("The number of blocks", number, 2, limits.BLOCKS)
         with located(f"Block {number}"):
-            new = _as_pandas(block)
+            new = _as_pandas(table := Table(block))
             if absent := [name for name in _columns(self._log) if name not in new]:
                 raise DataError(
                     f"It lacks the column {listing(absent)}, which the first block has."
                 )
+            if self._process.id is not None:
+                table.require_distinct_ids(self._process.id)
             _require_alike(self._frame, new, self._log)
             frame = pd.concat([self._frame, new], ignore_index=True)
             frame.attrs = self._frame.attrs
@@ -123,8 +126,7 @@ class OnPolicyStudy(Summarised):
                 "The first block only trains. Collect one under next_policy(), and add() it."
             )
         parts = self._log.split(_segments, len(self._policies) + 1)
-        title = "Value of a learned policy (on-policy SAVE)"
-        return pool_blocks(self._log, parts, self._policies, self._method, title)
+        return pool_blocks(self._log, parts, self._policies, self._method, on_policy=True)
 
     def result(self) -> SequentialValue:
         """SAVE over the blocks so far. It judges the greedy policies, without their exploration."""
@@ -143,8 +145,7 @@ class OnPolicyStudy(Summarised):
         return Report([Lines([text, "Collect a block under next_policy(), and add() it."])])
 
 
-def _as_pandas(data: Any) -> pd.DataFrame:
-    table = Table(data)
+def _as_pandas(table: Table) -> pd.DataFrame:
     frame = table.frame(table.names).reset_index(drop=True)
     frame.attrs["provenance"] = table.provenance
     return frame
@@ -203,9 +204,9 @@ def start_on_policy(
     """
     settings = Method(method, level, maximize)
     require_between("epsilon", epsilon, 0, 1, example=0.2)
-    frame = _as_pandas(log)
+    frame = _as_pandas(Table(log))
     segment = np.zeros(len(frame), dtype=int)
-    read = read_log(process, frame, whole=learner is not None)
+    read = read_log(process, log, whole=learner is not None)
     return OnPolicyStudy(process, settings, learner, epsilon, frame, segment, read, ())
 
 
@@ -223,8 +224,9 @@ def run_on_policy(
     are `start_on_policy`'s.
     """
     require_count("n_blocks", n_blocks, 2, limits.BLOCKS)
+    known = ("n_blocks", *list(inspect.signature(start_on_policy).parameters)[2:])
     for name in options:
-        require_choice("option", name, ("n_blocks", *(start_on_policy.__kwdefaults__ or ())))
+        require_choice("option", name, known)
     study = start_on_policy(process, log, **options)
     for _ in range(n_blocks - 1):
         study = study.add(simulator(study.next_policy()))

@@ -13,7 +13,7 @@ from qformula.keywords import spell_checked
 from qformula.process import queries
 from qformula.process.diagnostics import Diagnostics, diagnose
 from qformula.process.estimator import Estimator, solve_blocks
-from qformula.process.findings import Findings, outline
+from qformula.process.findings import Findings, Learning, outline
 from qformula.process.log import Log
 from qformula.process.overlap import Overlap
 from qformula.process.policies import Policy, behaviour, read_policy, was_learned_from
@@ -30,7 +30,7 @@ class Value(Summarised):
     """A policy's value, or the difference between two policies' values."""
 
     _estimator: Estimator
-    _title: str
+    _learning: Learning | None
     _policies: tuple[str, ...]
 
     def value(self, at: Any = None, over: Any = None, weights: Any = None) -> pd.DataFrame:
@@ -79,7 +79,7 @@ class Value(Summarised):
         estimator = self._estimator
         return Findings(
             outline(estimator.log, estimator.method, estimator.sides[0]),
-            self._title,
+            self._learning,
             self._policies,
             queries.population(estimator),
             estimator.clustered,
@@ -116,7 +116,7 @@ class PolicyValue(Value):
         blocks = [part.log for part in own.batches]
         other = solve_blocks(estimator.log, blocks, [policy] * len(blocks), estimator.method, own)
         difference = replace(estimator, sides=(own, other))
-        return Value(difference, "Difference in value", (*self._policies, policy.description))
+        return Value(difference, self._learning, (*self._policies, policy.description))
 
 
 def _fixed(policy: Any, log: Log) -> Policy:
@@ -150,8 +150,5 @@ def evaluate_policy(
     read = read_log(process, log)
     matched = _fixed(policy, read)
     side = solve_blocks(read, [read], [matched], settings)
-    return PolicyValue(
-        Estimator(read, settings, (side,), Overlap(read)),
-        "Value of a fixed policy",
-        (matched.description,),
-    )
+    estimator = Estimator(read, settings, (side,), Overlap(read))
+    return PolicyValue(estimator, None, (matched.description,))

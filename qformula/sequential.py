@@ -15,7 +15,7 @@ from qformula.policy_value import PolicyValue
 from qformula.process import queries
 from qformula.process.blocks import Learner, Sealed, cut, default_shape, learn_block, unsealed
 from qformula.process.estimator import Estimator, Values, solve_blocks
-from qformula.process.findings import Findings
+from qformula.process.findings import Findings, Learning
 from qformula.process.log import Log
 from qformula.process.overlap import Overlap
 from qformula.process.reading import read_log
@@ -56,7 +56,7 @@ class SequentialValue(PolicyValue):
 
 
 def pool_blocks(
-    log: Log, parts: Sequence[Log], policies: Sequence[Sealed], method: Method, title: str
+    log: Log, parts: Sequence[Log], policies: Sequence[Sealed], method: Method, *, on_policy: bool
 ) -> SequentialValue:
     """Evaluate `policies[k]` on the block `parts[k + 1]`, and pool."""
     side = solve_blocks(log, parts[1:], unsealed(policies, parts[1:], log), method)
@@ -71,7 +71,8 @@ def pool_blocks(
     })  # fmt: skip
     estimator = Estimator(log, method, (side,), Overlap(parts[1].through(parts[-1])))
     description = "learned for each block from the blocks before it"
-    return SequentialValue(estimator, title, (description,), learned, layout)
+    learning = Learning(len(parts), on_policy, own_learner=policies[0].ask is not None)
+    return SequentialValue(estimator, learning, (description,), learned, layout)
 
 
 @spell_checked
@@ -111,4 +112,4 @@ def sequential_value(
     for k, latest in enumerate(parts[:-1]):
         with located(f"Learning the policy for block {k + 2}"):
             policies.append(learn_block(parts[0].through(latest), read, learner, settings))
-    return pool_blocks(read, parts, policies, settings, "Value of a learned policy (SAVE)")
+    return pool_blocks(read, parts, policies, settings, on_policy=False)

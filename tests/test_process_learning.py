@@ -257,3 +257,52 @@ def test_a_block_must_be_coded_like_the_first(changes):
 def test_a_misspelt_option_of_the_loop_gets_a_suggestion():
     with pytest.raises(qf.QFormulaError, match="Did you mean 'epsilon'"):
         qf.run_on_policy(A.process(), LOG, A.simulator(5, 5, rng=1), epsilom=0.1)
+
+
+def test_run_on_policy_takes_the_options_of_start_on_policy():
+    simulator = A.simulator(20, 20, rng=5)
+    options = {"epsilon": 0.5, "learner": lambda process, log: 1, "level": 0.8}
+    result = qf.run_on_policy(A.process(), simulator(), simulator, n_blocks=3, **options)
+    assert result.value().attrs["level"] == 0.8
+    assert result.policies == (1, 1)
+
+
+def test_a_learner_sees_once_the_state_that_ends_one_block_and_begins_the_next():
+    log, seen = A.simulate(10, 30, rng=6), []
+    blocks = [
+        log[log["t"].between(t, t + 10)].assign(action=log["action"].mask(log["t"] == t + 10))
+        for t in (0, 10, 20)
+    ]
+    study = qf.start_on_policy(A.process(), blocks[0], learner=lambda _, x: seen.append(x) or 1)
+    study.add(blocks[1]).add(blocks[2])
+    assert seen[1]["x1"].tolist() == log["x1"][log["t"] <= 20].tolist()
+    assert seen[1]["action"].dropna().tolist() == log["action"][log["t"] < 20].tolist()
+
+
+def test_a_learner_can_read_blocks_whose_clocks_start_again():
+    simulator = A.simulator(20, 20, rng=5)
+    result = qf.run_on_policy(
+        A.process(), simulator(), simulator, n_blocks=3, learner=qf.learn_policy
+    )
+    assert [policy._outline.n_transitions for policy in result.policies] == [400, 800]
+
+
+def test_on_policy_blocks_refuse_ids_that_were_merged_as_numbers(tmp_path):
+    log = A.simulate(10, 10, rng=7)
+    ids = "1." + log["id"].astype(str)  # 1.1 and 1.10
+    log.assign(id=ids, t=log["t"] + 11 * log["id"]).to_csv(tmp_path / "log.csv", index=False)
+    merged = qf.read_data(tmp_path / "log.csv")
+    for begin in (
+        lambda x: qf.start_on_policy(A.process(), x),
+        qf.start_on_policy(A.process(), LOG).add,
+    ):
+        with pytest.raises(qf.DataError, match="read as one number"):
+            begin(merged)
+
+
+def test_the_methods_of_a_difference_say_how_its_policy_was_learned(tmp_path):
+    simulator = A.simulator(20, 20, rng=5)
+    result = qf.run_on_policy(A.process(), simulator(), simulator, n_blocks=2).versus(1)
+    qf.write_report(result, tmp_path / "report.html")
+    text = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "divided into 2 blocks" in text and "collected under the policy learned so far" in text

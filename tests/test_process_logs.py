@@ -9,6 +9,7 @@ import pytest
 
 import qformula as qf
 from qformula.cli import main
+from qformula.process.basis import learn_basis, learn_design
 from qformula.process.reading import read_log
 from qformula.simulate import process_scenario
 
@@ -298,6 +299,50 @@ def test_missed_visits_do_not_change_the_rate_of_endings(recorded, dropout):
     (estimate, error, *_) = result.value(at={"state": 2}).iloc[0]
     assert abs(estimate - 420 / 37) < 3 * error < 0.25
     assert ("Gaps are taken to hide" in repr(result)) == (recorded == "at visits")
+
+
+@pytest.mark.parametrize("pause", ["between episodes", "at night"])
+def test_gaps_that_could_hide_no_ending_need_no_declaration(pause):
+    log, process = TABULAR.simulate(1000, 20, rng=1), TABULAR.process()
+    if pause == "at night":  # the same, to the estimator, as a new subject each morning
+        log = log[(log["t"] != 5) | ~log["terminal"]]
+        paused = log.assign(t=log["t"] + 10 * (log["t"] > 4))
+        log = log.assign(id=2 * log["id"] + (log["t"] > 4))
+    else:
+        log = log[log.groupby("id")["terminal"].transform("any")]
+        paused = log.assign(t=log["t"] + 100 * (log["id"] % 5), id=log["id"] // 5)
+    found, expected = (qf.evaluate_policy(process, x, 1) for x in (paused, log))
+    estimates = [x.value(at={"state": 2})["estimate"][0] for x in (found, expected)]
+    assert estimates[0] == pytest.approx(estimates[1])
+
+
+def test_a_learner_is_not_asked_about_gaps_that_missing_states_leave_in_its_frame():
+    log = TABULAR.simulate(300, 12, rng=1)
+    log["state"] = log["state"].mask(np.random.default_rng(0).random(len(log)) < 0.1)
+    result = qf.sequential_value(TABULAR.process(), log, learner=qf.learn_policy)
+    assert all(policy.converged for policy in result.policies)
+
+
+def test_a_model_file_can_say_how_endings_are_recorded(tmp_path, capsys):
+    TABULAR.simulate(300, 12, rng=1).sample(frac=0.8, random_state=0).to_csv(
+        data := tmp_path / "log.csv", index=False
+    )
+    model = (
+        'policy = 1\n[process]\nformula = "reward ~ action * factor(state)"\ntreatment = "action"\n'
+        'id = "id"\ntime = "t"\ndiscount = 0.9\nterminal = "terminal"\n'
+    )
+    (path := tmp_path / "model.toml").write_text(model)
+    command, remedy = ["fit", str(data), "--model", str(path)], "endings_recorded='at visits'"
+    assert main(command) != 0 and remedy in capsys.readouterr().err
+    path.write_text(model + remedy)
+    assert main(command) == 0 and "Gaps are taken to hide" in capsys.readouterr().out
+
+
+def test_an_infinite_value_that_the_formula_caps_does_not_disturb_the_basis():
+    process, far = replace(A.process(), formula="reward ~ action * pmin(x1, 2)"), LOG["x1"] > 1
+    logs = (read_log(process, LOG.assign(x1=LOG["x1"].mask(far, x))) for x in (np.inf, 2))
+    found, expected = (learn_basis(learn_design(x), x)(x.sample.states) for x in logs)
+    np.testing.assert_allclose(found, expected)
 
 
 @pytest.mark.parametrize(("steps", "dropout"), [(12, 0.3), (3, 0)])

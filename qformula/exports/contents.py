@@ -16,7 +16,6 @@ from qformula.on_policy import OnPolicyStudy
 from qformula.policy_learning import LearnedPolicy
 from qformula.policy_value import Value
 from qformula.process.findings import Outline
-from qformula.process.iteration import Greedy
 from qformula.report.comparison import Comparison
 from qformula.report.frames import frame_report, to_keep
 from qformula.report.layout import Report
@@ -24,7 +23,6 @@ from qformula.report.origin import Origin, described, fit_origin, fit_settings
 from qformula.report.process import value_summary
 from qformula.report.shown import Summarised
 from qformula.report.summary import METHODS
-from qformula.sequential import SequentialValue
 from qformula.simulate.study import Study
 from qformula.trial.stage import as_branches
 from qformula.values.estimates import Estimates
@@ -96,14 +94,12 @@ def _value(result: Value) -> Contents:
     outline, method = found.outline, found.outline.method
     settings: dict[str, Any] = {**policies, "method": method.name, "level": method.level}
     facts: dict[str, Any] = {"clustered": found.clustered}
-    # A difference keeps no blocks, only the description of the policy that it started from.
-    sequential = found.policies[0].startswith("learned for each block")
-    if sequential:
-        settings["maximize"] = method.maximize
-    if isinstance(result, SequentialValue):
-        settings.update(n_blocks=len(result.policies) + 1, on_policy="on-policy" in found.title)
-        facts["own_learner"] = not isinstance(result.policies[0], Greedy)
-    analysis = "sequential_value" if sequential else "evaluate_policy"
+    if learning := found.learning:
+        settings.update(
+            maximize=method.maximize, n_blocks=learning.n_blocks, on_policy=learning.on_policy
+        )
+        facts["own_learner"] = learning.own_learner
+    analysis = "sequential_value" if learning else "evaluate_policy"
     origin = _process_origin(analysis, outline, settings, facts)
     return Contents(
         found.title,

@@ -18,12 +18,10 @@ def evaluate_policy(origin: Origin) -> Iterator[str]:
 
 def sequential_value(origin: Origin) -> Iterator[str]:
     settings = origin.settings
-    blocks = f"{settings['n_blocks']} blocks" if "n_blocks" in settings else "blocks"
-    learner = {
-        True: " by a learner that the analyst supplied",
-        False: f" by double fitted Q-iteration, to {aim(settings)} the reward",
-        None: "",
-    }[origin.facts.get("own_learner")]
+    blocks = f"{settings['n_blocks']} blocks"
+    learner = f" by double fitted Q-iteration, to {aim(settings)} the reward"
+    if origin.facts["own_learner"]:
+        learner = " by a learner that the analyst supplied"
     weights = "their numbers of transitions, which departs from the published method"
     if settings["method"] == "published":
         weights = "the inverse of their standard errors"
@@ -34,7 +32,7 @@ def sequential_value(origin: Origin) -> Iterator[str]:
         f" weighted by {weights}."
         " The target is the weighted mean true value of their policies."
     )
-    if settings.get("on_policy"):
+    if settings["on_policy"]:
         yield "Each later block was collected under the policy learned so far, with exploration."
     yield from _log(origin)
     yield from _interval(origin)

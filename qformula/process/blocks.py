@@ -99,7 +99,7 @@ def _as_frame(training: Log) -> pd.DataFrame:
     """The transitions' rows. A row that only supplies a next state shows nothing else."""
     process, marks_transition = training.process, training.account.marks_transition
     parts = list(training.map(_rows_of, "Gathering the earlier blocks"))
-    own, following, ends = (np.concatenate(column) for column in zip(*parts, strict=True))
+    own, following, ends, segment = map(np.concatenate, zip(*parts, strict=True))
     rows = np.union1d(own, following if marks_transition else following + ends)
     table = training.pieces.gather(rows)
     frame = table.frame(table.names).reset_index(drop=True)
@@ -109,12 +109,28 @@ def _as_frame(training: Log) -> pd.DataFrame:
     decided = pd.Series(np.isin(rows, own))
     for name in frame.columns.difference(list(visible - {None})):
         frame[name] = frame[name].where(decided)
+    if segment.any():
+        block = segment[np.searchsorted(own, rows, side="right") - 1] + 1
+        frame = _as_one_log(frame, decided, block, training)
     frame.attrs["provenance"] = training.provenance
     return frame
 
 
-def _rows_of(piece: Piece) -> tuple[Ints, Ints, Mask]:
-    return piece.start + piece.moves.row, piece.start + piece.moves.next_row, piece.moves.ends
+def _rows_of(piece: Piece) -> tuple[Ints, Ints, Mask, Ints]:
+    moves = piece.moves
+    return piece.start + moves.row, piece.start + moves.next_row, moves.ends, piece.segment
+
+
+def _as_one_log(frame: pd.DataFrame, decided: pd.Series, block: Ints, log: Log) -> pd.DataFrame:
+    """Separately collected blocks may share a subject's time, which one log may not."""
+    process, state = log.process, log.state.columns
+    keys = [name for name in (process.id, process.time) if name is not None]
+    # The state that ends one block may begin the next.
+    again = frame.duplicated([*keys, *state], keep="last") & ~decided
+    frame, labels = frame[~again].reset_index(drop=True), pd.Series(block[~again]).astype(str)
+    if process.id is not None and process.id not in state and frame.duplicated(keys).any():
+        frame[process.id] = frame[process.id].astype(str) + " in block " + labels
+    return frame
 
 
 @dataclass(frozen=True)

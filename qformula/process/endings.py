@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 from scipy import special
 
-from qformula.arrays import Floats, Mask
+from qformula.arrays import Floats, Ints, Mask
 from qformula.errors import DataError
 from qformula.formula.syntax import deparse
 from qformula.process.clock import GAP
@@ -128,13 +128,15 @@ def require_kept(process: Process, losses: Counter[str]) -> None:
 
 
 def gaps_may_hide(
-    process: Process, is_last: bool, missed: float, n_endings: int, elapsed: Floats, ended: Mask
+    process: Process, is_last: bool, missed: float, stops: Floats, ends: Ints, continuing: Floats
 ) -> bool:
     """Whether terminal states may go missing as other rows do, or are always recorded.
 
-    `missed` is the share of steps that are gaps. `elapsed` and `ended` describe each subject's last
-    row. One whose terminal row is missing stops early without one, so too few such subjects show
-    that endings are always recorded. Many show nothing, since they may have dropped out.
+    `missed` is the share of steps within episodes that are gaps. `stops` is (2, subjects): the
+    steps until their last row, and whether it is terminal. One whose terminal row is missing stops
+    early without one, so too few such subjects show that endings are always recorded. Many show
+    nothing, since they may have dropped out. `ends` counts the endings at each of `continuing`'s
+    steps.
     """
     if missed and is_last and process.endings_recorded == "always":
         raise DataError(
@@ -145,18 +147,22 @@ def gaps_may_hide(
         return False
     if process.endings_recorded == "at visits":
         return True
+    elapsed, ended = stops
     # A follow-up that runs its course may still lack its last few rows.
     early = elapsed < elapsed.max() - np.log(_CHANCE) / np.log(missed)
-    if special.bdtr(int((early & ~ended).sum()), int(early.sum()), missed) < _CHANCE:
+    if special.bdtr(int((early & (ended == 0)).sum()), int(early.sum()), missed) < _CHANCE:
         return False
-    if missed * np.sqrt(n_endings) > _HARMLESS:
+    # The number of endings under each reading. Its standard error is about its root.
+    fewer, more = (ends @ ending_weights(continuing, always) for always in (True, False))
+    if more - fewer > _HARMLESS * np.sqrt(more):
         raise DataError(
             f"{missed:.1%} of visits are missed, and the log cannot show whether endings"
-            f" ({process.terminal}) are missed too, which changes how often episodes end. Give"
-            " endings_recorded='always' if they are recorded even without a visit, as deaths often"
-            " are, or endings_recorded='at visits' if they can be missed like any other row."
+            f" ({process.terminal}) are missed too, which changes how often episodes end. Give the"
+            " process endings_recorded='always' if they are recorded even without a visit, as"
+            " deaths often are, or endings_recorded='at visits' if they can be missed like any"
+            " other row."
         )
-    return True
+    return bool(more > fewer)
 
 
 def ending_weights(continuing: Floats, always_recorded: bool) -> Floats:

@@ -42,14 +42,31 @@ class Outline:
 
 
 @dataclass(frozen=True)
+class Learning:
+    """How SAVE came by its policies."""
+
+    n_blocks: int
+    on_policy: bool
+    own_learner: bool
+
+
+@dataclass(frozen=True)
 class Findings:
     outline: Outline
-    title: str
-    policies: tuple[str, ...]
+    learning: Learning | None  # None if the first policy is fixed
+    policies: tuple[str, ...]  # two for a difference
     population: Values
     clustered: bool
     diagnostics: Diagnostics
     blocks: pd.DataFrame | None
+
+    @property
+    def title(self) -> str:
+        if len(self.policies) > 1:
+            return "Difference in value"
+        if self.learning is None:
+            return "Value of a fixed policy"
+        return f"Value of a learned policy ({'on-policy ' * self.learning.on_policy}SAVE)"
 
 
 def outline(log: Log, method: Method, side: Side) -> Outline:

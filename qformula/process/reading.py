@@ -41,13 +41,14 @@ def read_log(process: Process, data: Any, segment: Ints | None = None, whole: bo
     source = Partitions(data)
     header = source.header
     state = read_state(process, header)
-    outcomes = [process.sides[0], *([parse(process.terminal)] if process.terminal else [])]
+    conditions = [process.terminal, *(process.options if isinstance(process.options, dict) else ())]
+    expressions = [process.sides[0], *(parse(text) for text in conditions if text)]
     keys = [name for name in (process.id, process.time) if name is not None]
     for name in keys:
         header.take(np.arange(0)).series(name)  # a misspelt one is refused by name
     if process.id is not None:
         header.require_distinct_ids(process.id)
-    evaluated = _columns(header, [*state.terms.variables, *outcomes])
+    evaluated = _columns(header, [*state.terms.variables, *expressions])
     modelled = _columns(header, [*state.terms.variables, *state.terms.removed])
     needed = header.names if whole else list(dict.fromkeys((*keys, *evaluated, *modelled)))
     ordered = order(process, *source.load(needed), segment)
@@ -101,6 +102,7 @@ class _Tally:
     first_complete: float  # step
     opening: Floats  # (2, first steps) complete rows, and all rows
     continuing: Floats  # (4, spans) as `endings.ending_weights` takes them
+    ends: Ints  # (spans,)
     stops: list[Floats]  # (2, subjects) steps until their last row, and whether it is terminal
 
     @staticmethod
@@ -115,6 +117,7 @@ class _Tally:
                 min(total.first_complete, part.first_complete),
                 total.opening + part.opening,
                 total.continuing + part.continuing,
+                total.ends + part.ends,
                 total.stops + part.stops,
             )
         return total
@@ -198,7 +201,8 @@ class _Reader:
         counts = endings.count_losses(
             chosen & (same | closing), closing, ~linked & ~ends, np.isnan(reward)
         )
-        masks = {"ends": ends, "pairs": same, "links": linked, "complete": complete}
+        due = same & (flag != 1)  # a pause between episodes is no missed visit
+        masks = {"due": due, "missed": due & ~linked, "complete": complete}
         masks |= {"barred": judged.barred, "used": used}
         counts.update({name: int((mask & own).sum()) for name, mask in masks.items()})
         going_on = chosen & ~np.isnan(reward) & ~np.isnan(flag) & ~ends
@@ -222,6 +226,7 @@ class _Reader:
                 self.spans.counts(stretch.step[going_on & rows])
                 for rows in (linked | is_last, continues, attended | (same & ~linked), attended)
             ]),
+            self.spans.counts(stretch.step[own & ends]),
             [np.array([stretch.elapsed / self.settled.step, terminal])[:, own & ~same]],
         )  # fmt: skip
         piece = Piece(stretch.start, stretch.frame[self.columns], moves, stretch.segment[row])
@@ -244,11 +249,10 @@ def _account(
     lost = {"lack an id or a time": log.n_rows - log.n}
     lost |= {why + detail * (why == _INCOMPLETE): count for why, count in tally.fates.items()}
     n_used, n_ends, reweighted, may_hide = counts["used"], 0, False, False
-    if counts["ends"]:
-        missed = 1 - counts["links"] / counts["pairs"] if counts["pairs"] else 0
-        elapsed, ended = np.hstack(tally.stops)
+    if tally.ends.any():
+        missed, stops = counts["missed"] / max(counts["due"], 1), np.hstack(tally.stops)
         may_hide = endings.gaps_may_hide(
-            process, settled.is_last, missed, counts["ends"], elapsed, ended == 1
+            process, settled.is_last, missed, stops, tally.ends, tally.continuing
         )
         weights = endings.ending_weights(tally.continuing, not may_hide and not settled.is_last)
         found = log.store.deal(partial(_weighted, reader.spans, weights), zip(pieces), _LABEL)
