@@ -427,3 +427,13 @@ def test_a_full_stop_does_not_make_another_arm():
     data = TRIAL.assign(A1=["drug.", *TRIAL["A1"][1:]])
     with pytest.raises(qf.DataError, match="full stop"):
         qf.qlearn(STAGES, data)
+
+
+def test_parquet_keeps_a_factor_of_numbers_a_factor(tmp_path):
+    data = TRIAL.assign(site=pd.Categorical(np.arange(len(TRIAL)) % 4))
+    data.to_parquet(tmp_path / "trial.parquet")
+    stage = qf.Stage("Y ~ site + A1", "A1")
+    found, wanted = (
+        qf.qlearn(stage, d).tidy() for d in (qf.read_data(tmp_path / "trial.parquet"), data)
+    )
+    pd.testing.assert_frame_equal(found, wanted)

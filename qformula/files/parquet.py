@@ -8,6 +8,7 @@ from qformula.files.cells import Source, tidy
 from qformula.files.layout import require_distinct
 from qformula.files.text import parsing
 from qformula.optional import need
+from qformula.process.partitions import declared_types
 
 
 def read_parquet(path: Path) -> Source:
@@ -31,5 +32,10 @@ def read_parquet(path: Path) -> Source:
         ]
         nested = {tidy(field.name) for field in schema if arrow.types.is_nested(field.type)}
         columns = [(n, cells.map(str, "ignore") if n in nested else cells) for n, cells in columns]
+        # Parquet itself keeps only categories of text, and a site's number is no quantity.
+        factors = {
+            tidy(n) for n, kind in declared_types(stored[0]).items() if kind == "categorical" and n
+        }
+        columns = [(n, cells.astype("category") if n in factors else cells) for n, cells in columns]
         attrs = json.loads((stored[0].metadata or {}).get(b"PANDAS_ATTRS", "{}"))
         return Source(columns, point=True, provenance=str(attrs.get("provenance", "")))

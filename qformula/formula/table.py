@@ -35,6 +35,8 @@ class Table:
         elif nw.dependencies.is_into_dataframe(data):
             data = nw.from_native(data, eager_only=True)
             self.index = pd.RangeIndex(len(data))
+        elif nw.dependencies.is_dask_dataframe(data):
+            raise DataError("Only a process's whole log can be a Dask frame. Call its .compute().")
         else:
             raise DataError(
                 f"The data must be a pandas or polars data frame, not {type(data).__name__}."

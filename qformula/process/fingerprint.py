@@ -112,8 +112,8 @@ def _of_labels(cells: Sequence[object]) -> np.ndarray:
 
 
 def _of_numbers(values: Floats) -> np.ndarray:
-    """The leading twelve digits or so, since a trip through a text file may change the last."""
-    return ((np.nan_to_num(values) + 0.0).view(np.uint64) + np.uint64(1 << 13)) >> np.uint64(14)
+    """The leading eight digits or so, since a trip through a text file may change the last."""
+    return ((np.nan_to_num(values) + 0.0).view(np.uint64) + np.uint64(1 << 25)) >> np.uint64(26)
 
 
 def _runs(hashes: np.ndarray, run: int) -> np.ndarray:

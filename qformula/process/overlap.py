@@ -76,7 +76,8 @@ def _raw(columns: dict[str, dict[str, Any]], table: Table) -> Floats:
     """(rows, columns + 1)."""
     found = (conform(table[name], seen, name) for name, seen in columns.items())
     values = [column.codes if isinstance(column, Factor) else numbers(column) for column in found]
-    return np.array([*values, np.zeros(table.n)], dtype=float).T
+    raw = np.array([*values, np.zeros(table.n)], dtype=float).T
+    return np.where(np.isinf(raw), np.nan, raw)
 
 
 @dataclass(frozen=True)

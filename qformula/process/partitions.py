@@ -70,7 +70,7 @@ def open_parquet(path: str | PathLike[str]) -> ParquetLog:
             folders = (x.partition("=") for x in Path(file.path).relative_to(place).parts[:-1])
             keys = {unquote(name): unquote(text) for name, equals, text in folders if equals}
             names.update(dict.fromkeys((*file.physical_schema.names, *keys)))
-            declared |= _declared(file.physical_schema)
+            declared |= declared_types(file.physical_schema)
             sizes = [group.num_rows for group in file.row_groups]
             for groups in batched_by_size(sizes, _ROWS):
                 start = runs[-1].rows.stop if runs else 0
@@ -91,7 +91,7 @@ def open_parquet(path: str | PathLike[str]) -> ParquetLog:
     return ParquetLog(tuple(runs), {n: n for n in names if not n.startswith("__index_level_")})
 
 
-def _declared(schema: Any) -> dict[str, str]:
+def declared_types(schema: Any) -> dict[str, str]:
     """Each column's type in the frame that was written, if pandas wrote it."""
     return {x["name"]: x["pandas_type"] for x in (schema.pandas_metadata or {}).get("columns", ())}
 
@@ -116,7 +116,7 @@ def _read_run(stored: Mapping[str, str], provenance: str | None, run: _Run) -> p
         with parquet.ParquetFile(run.path) as file:
             inside = [own for own in stored.values() if own in file.schema_arrow.names]
             table = file.read_row_groups(run.groups, inside, use_threads=False)
-            declared = _declared(file.schema_arrow)
+            declared = declared_types(file.schema_arrow)
             notes = json.loads((file.metadata.metadata or {}).get(b"PANDAS_ATTRS", "{}"))
     except (arrow.ArrowException, OSError) as error:
         raise DataError(f"{run.path}: The file cannot be read: {error}") from None
