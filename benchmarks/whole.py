@@ -192,6 +192,13 @@ def cases():
     yield "learn_policy", 100_000, on_log(qf.learn_policy)
     yield "policy: recommend", 100_000, advising
     yield "sequential_value", 100_000, on_log(lambda *a: qf.sequential_value(*a).value())
+    fixed = replace(PROCESS, formula=PROCESS.formula.replace("x2)", "x2, df = 5)"))
+    for name, analysis in {
+        "versus_behaviour": lambda data: evaluated(fixed, data).versus_behaviour().value(),
+        "learn_policy": partial(qf.learn_policy, fixed),
+        "sequential_value": lambda data: qf.sequential_value(fixed, data).value(),
+    }.items():
+        yield f"{name}, fixed sieve", 300_000, lambda n, run=analysis: partial(run, log(n))
     yield "run_on_policy", 100_000, on_policy
 
     fit = ("fit", "data.csv", "--model", "model.toml")
