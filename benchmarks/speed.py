@@ -23,6 +23,13 @@ from qformula import simulate
 N_BOOT = 1000
 # How many times slower than the loop R's qLearn 1.0 was, when both ran on one machine.
 QLEARN_OVER_LOOP = {300: 1.36 / 0.050, 10_000: 11.7 / 0.84}
+# Times the loop: 200 times qLearn for hard-max, and 100 times for the soft-threshold that it lacks.
+TARGETS = {
+    (300, "hard-max"): 7.4,
+    (300, "soft-threshold"): 3.7,
+    (10_000, "hard-max"): 14.3,
+    (10_000, "soft-threshold"): 7.2,
+}
 
 
 def design_3(n):
@@ -70,13 +77,13 @@ def against_the_loop():
     print("|-|-|-|-|-|-|-|")
     for n, factor in QLEARN_OVER_LOOP.items():
         stages, data = design_3(n)
-        for estimator, goal in (("hard-max", 200), ("soft-threshold", 100)):
+        for estimator in ("hard-max", "soft-threshold"):
             ours = partial(table, stages, data, estimator=estimator, interval="hybrid")
             # In turns, so that a change in the machine's pace touches both alike.
             turns = [(seconds(refit_loop, data), seconds(ours)) for _ in range(7)]
             loop, taken = np.median(turns, axis=0)
             print(
-                f"|{n:,}|{estimator}|{taken:.4f}|{loop:.3f}|{loop / taken:.1f}|{goal / factor:.1f}"
+                f"|{n:,}|{estimator}|{taken:.4f}|{loop:.3f}|{loop / taken:.1f}|{TARGETS[n, estimator]}"
                 f"|{factor * loop / taken:.0f}|"
             )
 
@@ -100,6 +107,7 @@ def on_two_workers():
     large, small = design_3(200_000), design_3(3000)
     for name, work in {
         "4,000 resamples, n = 200,000": partial(table, *large, interval="hybrid", n_boot=4000),
+        "20,000 resamples, n = 200,000": partial(table, *large, interval="hybrid", n_boot=20_000),
         "double bootstrap, 1,000 x 1,000, n = 3,000": partial(
             table, *small, interval="double-bootstrap", n_inner=1000
         ),

@@ -159,6 +159,22 @@ def test_gram_matrices_and_quadratic_forms(count):
     )
 
 
+def test_a_stage_within_the_next_borrows_its_gram_matrices_and_gets_the_same_fit():
+    rng = np.random.default_rng(5)
+    data = pd.DataFrame(rng.normal(size=(80, 3)), columns=["x", "z", "y"])
+    data = data.assign(a=rng.integers(2, size=80), b=rng.integers(2, size=80), w=rng.random(80) + 1)
+    first, counts = qf.Stage("~ x * a", "a"), draw_counts(rng, 4, 80, 80)
+    for right, is_nested in (("z * b + a * x", True), ("z * b + a + x", False)):
+        stages = [first, qf.Stage(f"y ~ {right}", "b")]
+        record = qf.qlearn(stages, data, weights="w", carry="fitted", interval=None)._record
+        problem, rule = record.trial.problem, record.point.rule
+        assert bool(problem.nested) == is_nested
+        together = Induction(Batch(problem, counts, rng), rule).fit().solutions[0, 0]
+        for b in range(4):  # a batch of one sums its own
+            alone = Induction(Batch(problem, counts[[b]], rng), rule).fit().solutions[0, 0]
+            assert_allclose(together.coefficients[b], alone.coefficients[0], atol=1e-12)
+
+
 def test_a_fit_is_freed_without_the_garbage_collector():
     data, stages, _ = two_options(np.random.default_rng(1), 200)
     stages = [replace(stage, propensity="~ 1") for stage in stages]

@@ -18,7 +18,7 @@ from qformula.arrays import Floats, Ints
 from qformula.engine.problem import Decision, Key
 from qformula.engine.products import quadratic_forms
 
-# From a gap and its variance to the shrunken gap, which keeps the sign.
+# From a gap and its variance to the shrunken gap, which keeps the sign. The variance is used up.
 Shrinkage = Callable[[Floats, Floats], Floats]
 
 ESTIMATORS = ("hard-max", "soft-threshold", "empirical-bayes", "hard-threshold")
@@ -42,17 +42,17 @@ def shrinkage(estimator: str, multiplier: float, pretest_level: float) -> Shrink
 
 
 def _positive_part(values: Floats) -> Floats:
-    """In place. numpy vectorises a maximum with a row of zeros, but not with the scalar."""
-    return np.maximum(values, np.zeros(values.shape[-1]), out=values)
+    """In place. numpy vectorises this, but not a maximum with zero."""
+    return values.clip(0, np.inf, out=values)
 
 
 def _garrote(multiplier: float, gap: Floats, variance: Floats) -> Floats:
-    """(1 - multiplier * variance / gap^2)+, without dividing by zero."""
+    """(1 - multiplier * variance / gap^2)+, without dividing by zero. It overwrites `variance`."""
     squared = gap * gap
     squared += _TINY
-    kept = variance * -multiplier
-    kept += squared
-    return np.divide(_positive_part(kept), squared, out=kept)
+    variance *= -multiplier
+    variance += squared
+    return np.divide(_positive_part(variance), squared, out=variance)
 
 
 def _soft_threshold(multiplier: float, gap: Floats, variance: Floats) -> Floats:
@@ -61,7 +61,7 @@ def _soft_threshold(multiplier: float, gap: Floats, variance: Floats) -> Floats:
 
 
 def _empirical_bayes(multiplier: float, gap: Floats, variance: Floats) -> Floats:
-    kept = _garrote(multiplier, gap, variance)
+    kept = _garrote(multiplier, gap, variance.copy())
     return np.sign(gap) * folded_mean(gap * kept, np.sqrt(variance * kept))
 
 

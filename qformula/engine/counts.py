@@ -24,7 +24,7 @@ def draw_counts(rng: np.random.Generator, n_resamples: int, units: int, size: in
     for start in range(0, n_resamples, step):
         block = counts[start : start + step]
         _add_poisson(rng, block.ravel(), rate)
-        missing = size - block.sum(axis=1, dtype=np.int32)
+        missing = size - block.sum(axis=1, dtype=np.min_scalar_type(2 * size + 256)).astype(int)
         block[missing < 0] = 0  # the few that overshoot start again
         missing[missing < 0] = size
         drawn = np.repeat(np.arange(0, block.size, units), missing)
@@ -44,23 +44,24 @@ def redraw_counts(rng: np.random.Generator, n_resamples: int, counts: Ints, size
 def _add_poisson(rng: np.random.Generator, zeros: Ints, rate: float) -> None:
     """A byte gives each cell a count from nearly the right distribution. About one cell in a
     hundred, picked at random, then takes a count from the remainder, which makes it exact."""
-    edges, redrawn, remainder = _byte_shares(rate)
+    edges, intensities = _byte_shares(rate)
     words = rng.integers(0, 2**64, -(-len(zeros) // 8), dtype=np.uint64)
     byte = words.view(np.uint8)[: len(zeros)]
     for edge in edges:
         zeros += (byte >= edge).view(np.uint8)
     # A Poisson number of uniform hits leaves each cell untouched independently of the others.
-    hits = rng.poisson(-np.log1p(-redrawn) * len(zeros) * remainder)
-    counts = rng.permutation(np.repeat(np.arange(len(hits)), hits))
-    zeros[rng.integers(0, len(zeros), len(counts))] = counts
+    hits = rng.poisson(intensities * len(zeros))
+    cells, start = rng.integers(0, len(zeros), hits.sum()), 0
+    for count, end in enumerate(np.cumsum(np.trim_zeros(hits, "b")).tolist()):
+        zeros[cells[start:end]], start = count, end
 
 
 @lru_cache(maxsize=256)
-def _byte_shares(rate: float) -> tuple[list[int], float, Floats]:
+def _byte_shares(rate: float) -> tuple[list[int], Floats]:
     """Split a Poisson distribution into a part whose chances are 256ths, and a remainder.
 
-    Gives the byte at which each count above zero starts, the remainder's weight, and its chances.
-    D'Hondt's rule for sharing 256 seats makes that weight as small as it can be.
+    Gives the byte at which each count above zero starts, and the hits per cell that set each count.
+    D'Hondt's rule for sharing 256 seats makes the remainder as small as it can be.
     """
     counts = np.arange(24)
     chances = np.exp(special.xlogy(counts, rate) - rate - special.gammaln(counts + 1))
@@ -69,4 +70,5 @@ def _byte_shares(rate: float) -> tuple[list[int], float, Floats]:
     seats = np.bincount(winners // 256, minlength=len(counts))
     left = np.maximum(chances - seats * quotients[winners[-1]], 0)
     edges = [edge for edge in np.cumsum(seats).tolist() if edge < 256]
-    return edges, float(left.sum()), left / (left.sum() or 1)
+    overwritten = left.sum() - np.cumsum(left)  # by a later hit, which sets a higher count
+    return edges, -np.log1p(-left / (1 - overwritten))

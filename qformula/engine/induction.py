@@ -13,7 +13,7 @@ from qformula.engine import balancing
 from qformula.engine.batch import Batch, Equation, Solution, mean
 from qformula.engine.carry import CarryRule, carried_value, predictor, predictors
 from qformula.engine.learners import Learned, fit_learner
-from qformula.engine.least_squares import sandwich, solve, solve_again
+from qformula.engine.least_squares import sandwich, solve, solve_given
 from qformula.engine.logistic import fit_binomial, fit_classes, probabilities
 from qformula.engine.problem import Key, Problem
 
@@ -67,7 +67,8 @@ class Induction:
             elif is_last and known is not None:
                 other.solutions[key] = known
             elif known is not None and known.equation.regression.floor is None:
-                other.solutions[key] = solve_again(known, partial(other._so_far().target, key))
+                equation = replace(known.equation, target=partial(other._so_far().target, key))
+                other.solutions[key] = solve_given(equation, known.gram, known.restored)
             else:
                 other._fit(key)
         return other
@@ -93,7 +94,16 @@ class Induction:
                 equation = replace(
                     equation, instrument=partial(balancing.instrument, decision, propensity)
                 )
-        self._keep(key, (solve if equation.regression.floor is None else fit_binomial)(equation))
+        self._keep(key, self._solve(key, equation))
+
+    def _solve(self, key: Key, equation: Equation) -> Solution:
+        if equation.regression.floor is not None:
+            return fit_binomial(equation)
+        if len(self.batch) > 1 and key in self.batch.problem.nested:
+            later, within = self.batch.problem.nested[key]
+            if not (known := self.solutions[later]).restored.any():
+                return solve_given(equation, within.T @ known.gram @ within, known.restored)
+        return solve(equation)
 
     def _keep(self, key: Key, solution: Solution) -> None:
         if key in self.noise:

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from qformula.arrays import Floats, Ints, sum_by
-from qformula.engine.batch import ByRow, Equation, Solution
+from qformula.arrays import Floats, Ints, Mask, sum_by
+from qformula.engine.batch import Equation, Solution
 from qformula.engine.products import Grams
 
 # A whitened Gram matrix is near the identity, so an eigenvalue this small is a lost direction.
@@ -31,20 +31,20 @@ def solve(equation: Equation) -> Solution:
     return Solution(equation, solved[:, :, 0].copy(), gram, restored, np.zeros_like(restored))
 
 
-def solve_again(solution: Solution, target: ByRow) -> Solution:
-    """The same regression for another target, which needs no new Gram matrices."""
-    equation, moments = (
-        replace(solution.equation, target=target),
-        np.zeros_like(solution.coefficients),
-    )
+def solve_given(equation: Equation, gram: Floats, restored: Mask) -> Solution:
+    """The same, where the (B, p, p) Gram matrices are known already, and are not singular."""
+    p = gram.shape[1]
+    moments = np.zeros((len(gram), p))
     for rows in equation.batch.tiles():
-        weighted = equation.batch.row_weights(rows) * target(rows)
+        weighted = equation.batch.row_weights(rows)
+        weighted *= equation.target(rows)
         if equation.instrument is None:
             moments += weighted @ equation.regression.basis[rows]
         else:
             moments += (weighted[:, None] @ equation.instrument(rows))[:, 0]
-    solved = np.linalg.solve(solution.gram + _RIDGE * np.eye(moments.shape[1]), moments[:, :, None])
-    return replace(solution, equation=equation, coefficients=np.asarray(solved[:, :, 0], float))
+    solved = np.linalg.solve(gram + _RIDGE * np.eye(p), moments[:, :, None])
+    coefficients = np.asarray(solved[:, :, 0], float)
+    return Solution(equation, coefficients, gram, restored, np.zeros_like(restored))
 
 
 def _sums(equation: Equation) -> tuple[Floats, Floats]:

@@ -7,11 +7,12 @@ rows therefore serves every stage, and the groups' contributions simply add up.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
+from itertools import permutations
 from typing import Any
 
 import numpy as np
 
-from qformula.arrays import Floats, Ints, Mask
+from qformula.arrays import Floats, Ints, Mask, tiles
 
 # A stage, and one of its regressions: its branches first, then its imputations. Both count from 0.
 Key = tuple[int, int]
@@ -126,6 +127,26 @@ class Problem:
     @cached_property
     def regressions(self) -> dict[Key, Regression]:
         return {key: part.regression for key, part in (self.decisions | self.imputations).items()}
+
+    @cached_property
+    def nested(self) -> dict[Key, tuple[Key, Floats]]:
+        """Branches whose Gram matrices follow from the next stage's, which has the same people and
+        all of their terms: that branch, and the (its p, their p) map from its basis to theirs."""
+        plain = {
+            key: decision.regression
+            for key, decision in self.decisions.items()
+            if self.balance is None and not decision.flexible and decision.regression.floor is None
+        }
+        found = {}
+        for (key, own), (later, wider) in permutations(plain.items(), 2):
+            if later[0] == key[0] + 1 and np.array_equal(own.members, wider.members):
+                within = wider.basis.T @ (own.basis * self.case_weights[:, None])
+                misfits = (
+                    own.basis[t] - wider.basis[t] @ within for t in tiles(self.n, self.width)
+                )
+                if sum(np.vdot(misfit, misfit) for misfit in misfits) < 1e-22:
+                    found[key] = later, within
+        return found
 
     @cached_property
     def n_units(self) -> int:

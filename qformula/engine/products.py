@@ -25,9 +25,11 @@ def _triangle(p: int) -> tuple[Ints, Ints, Ints]:
 
 def outer_products(rows: Floats) -> Floats:
     """(t, p) to (t, p(p + 1)/2): each row's outer product, upper triangle only."""
-    first, second, _ = _triangle(rows.shape[1])
-    products = rows.T[first]
-    products *= rows.T[second]
+    columns, p = np.ascontiguousarray(rows.T), rows.shape[1]
+    products, end = np.empty((p * (p + 1) // 2, len(rows))), 0
+    for i in range(p):
+        start, end = end, end + p - i
+        np.multiply(columns[i], columns[i:], out=products[start:end])
     return products.T
 
 

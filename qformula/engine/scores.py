@@ -87,8 +87,8 @@ class Linearised:
         """(p, p): the covariance along these axes, if people's errors had these sizes."""
         total = np.zeros_like(axes)
         for rows in tiles(len(errors), len(axes), least=64):
-            moves = (self.lever[rows] * errors[rows, None]) @ axes
-            total += moves.T @ moves
+            moves = (axes.T @ self.lever[rows].T) * errors[rows]
+            total += moves @ moves.T
         return total
 
     def _has_ties(self) -> bool:

@@ -1,11 +1,12 @@
 """Run the interval method that the settings ask for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 from qformula.arrays import Floats
 from qformula.engine.induction import Induction
 from qformula.engine.problem import Key
+from qformula.engine.ties import tie_share
 from qformula.intervals.adaptive import adaptive
 from qformula.intervals.bias_aware import bias_aware
 from qformula.intervals.bootstrap import bootstrap, resample_size
@@ -15,7 +16,7 @@ from qformula.settings import Settings
 
 
 def intervals(
-    point: Induction, settings: Settings, terms: Mapping[Key, Floats], tie_shares: Sequence[float]
+    point: Induction, settings: Settings, terms: Mapping[Key, Floats]
 ) -> dict[Key, BranchInterval]:
     """`terms` holds each branch's (p, p) contrasts for its coefficients, tailoring ones last.
 
@@ -34,19 +35,21 @@ def intervals(
         case "double-bootstrap":
             found |= double_bootstrap(point, settings, list(terms))
         case "m-out-of-n":
-            found |= _m_out_of_n(point, settings, terms, tie_shares)
+            found |= _m_out_of_n(point, settings, terms)
         case "hybrid" | "percentile":
             found |= bootstrap(point, settings, dict.fromkeys(terms, problem.n_units))
     return found
 
 
 def _m_out_of_n(
-    point: Induction, settings: Settings, terms: Mapping[Key, Floats], tie_shares: Sequence[float]
+    point: Induction, settings: Settings, terms: Mapping[Key, Floats]
 ) -> dict[Key, BranchInterval]:
     """Each stage's m follows the most tied of the stages after it; the last stage has m = n."""
     problem, sizes, xis = point.batch.problem, {}, {}
+    later = range(problem.first_parametric + 1, len(problem.stages))
+    shares = {s: float(tie_share(point, s)[0]) for s in later}
     for s in range(problem.first_parametric, len(problem.stages)):
-        share, xi = max(tie_shares[s + 1 :], default=0), settings.xi
+        share, xi = max((shares[t] for t in later if t > s), default=0), settings.xi
         if isinstance(xi, str):
             tailoring = {
                 k: terms[k][-problem.decisions[k].n_tailoring :] for k in terms if k[0] == s

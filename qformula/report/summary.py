@@ -236,8 +236,8 @@ def _details(record: Record, part: BranchRecord) -> Iterator[str]:
             " was given half an event of the other kind, which changes no other cell"
         )
     yield (
-        f"Near ties: for {part.tie_share:.0%} of people, the best two options are within 3.3"
-        " standard errors"
+        f"Near ties: for {record.tie_share(part):.0%} of people, the best two options are within"
+        " 3.3 standard errors"
     )
     if interval.resample_size is not None:
         n_units = record.trial.problem.n_units
@@ -323,7 +323,8 @@ def _notes(record: Record) -> Iterator[str]:
             "Tailoring terms hold if either the propensity or the main effects are modelled"
             " correctly. Main effects, and so Q-values, need their own model to be right."
         )
-    if _may_under_cover(record) and any(share >= _NEAR_TIES for share in record.tie_shares[1:]):
+    later = (record.stage(number + 1) for number in range(1, len(record.trial.branches)))
+    if _may_under_cover(record) and any(record.tie_share(*parts) >= _NEAR_TIES for parts in later):
         yield (
             f"Later options nearly tie, where {settings.interval} intervals around"
             f" {settings.estimator} are known to under-cover; interval='auto' does not."

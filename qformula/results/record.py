@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -33,7 +34,6 @@ class BranchRecord:
     branch: Branch
     rule: Rule
     groups: tuple[Group, ...]
-    tie_share: float
     interval: BranchInterval
 
 
@@ -43,7 +43,6 @@ class Record:
     trial: Trial
     point: Induction
     branches: tuple[BranchRecord, ...]
-    tie_shares: tuple[float, ...]  # by stage, with branches pooled
     omissions: tuple[Omission, ...]
 
     def stage(self, number: object) -> tuple[BranchRecord, ...]:
@@ -54,6 +53,20 @@ class Record:
     def select(self, number: object) -> tuple[BranchRecord, ...]:
         """One stage's branches, or every stage's."""
         return self.branches if number is None else self.stage(number)
+
+    @cached_property
+    def _ties(self) -> dict[Key, Floats]:
+        return {
+            key: np.array([np.nan, 1])
+            if decision.flexible
+            else np.ravel(tie_counts(self.point, key))
+            for key, decision in self.trial.problem.decisions.items()
+        }
+
+    def tie_share(self, *records: BranchRecord) -> float:
+        """The share of these branches' people whose best two options nearly tie."""
+        tied, total = np.sum([self._ties[record.key] for record in records], axis=0)
+        return float(tied / total)
 
     def eligible_rows(self, record: BranchRecord) -> Table:
         return self.trial.table.subset(np.flatnonzero(record.branch.eligible))
@@ -91,18 +104,10 @@ def analyse(trial: Trial, settings: Settings) -> Record:
     if settings.carry is None:
         refuse_clear_omissions(trial, omissions)
 
-    ties = {
-        key: np.array([np.nan, 1]) if decision.flexible else np.ravel(tie_counts(point, key))
-        for key, decision in problem.decisions.items()
-    }
-    pooled = [
-        np.sum([ties[k] for k in ties if k[0] == s], axis=0) for s in range(len(problem.stages))
-    ]
-    shares = tuple(float(tied / total) for tied, total in pooled)
     terms: dict[Key, Floats] = {
         (s, b): trial.branches[s][b].model.whitening.transform for s, b in problem.decisions
     }
-    found = intervals(point, settings, terms, shares)
+    found = intervals(point, settings, terms)
 
     records = []
     for s, b in problem.decisions:
@@ -122,8 +127,7 @@ def analyse(trial: Trial, settings: Settings) -> Record:
             people = int(branch.fitted.sum())
             uncertainty = kept_by_rule(found[s, b].for_patients, model.n_compared, people)
             rule = Rule(model, gate, labels, coordinates, trial.sign, rounding, uncertainty)
-        share = float(ties[s, b][0] / ties[s, b][1])
         records.append(
-            BranchRecord((s, b), branch, rule, trial.rosters[s].branches[b], share, found[s, b])
+            BranchRecord((s, b), branch, rule, trial.rosters[s].branches[b], found[s, b])
         )
-    return Record(settings, trial, point, tuple(records), shares, tuple(omissions))
+    return Record(settings, trial, point, tuple(records), tuple(omissions))
