@@ -83,8 +83,8 @@ def against_the_loop():
             turns = [(seconds(refit_loop, data), seconds(ours)) for _ in range(7)]
             loop, taken = np.median(turns, axis=0)
             print(
-                f"|{n:,}|{estimator}|{taken:.4f}|{loop:.3f}|{loop / taken:.1f}|{TARGETS[n, estimator]}"
-                f"|{factor * loop / taken:.0f}|"
+                f"|{n:,}|{estimator}|{taken:.4f}|{loop:.3f}|{loop / taken:.1f}"
+                f"|{TARGETS[n, estimator]}|{factor * loop / taken:.0f}|"
             )
 
 

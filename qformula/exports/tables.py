@@ -11,6 +11,7 @@ from qformula.exports.contents import contents, listed
 from qformula.exports.strict_json import as_json
 from qformula.fit import Fit
 from qformula.keywords import spell_checked
+from qformula.report.frames import to_keep
 from qformula.report.layout import Destination, Report, deliver
 from qformula.report.shown import Summarised
 from qformula.report.summary import coefficient_table
@@ -67,7 +68,8 @@ def export(
     table = None
     if format == "csv":
         # As objects, so that a column that only some tables have keeps its whole numbers.
-        table = pd.concat([report.numbers().astype(object) for report in reports])
+        tables = [report.numbers() for report in reports]
+        table = pd.concat([t.astype(object) for t in tables]) if len(tables) > 1 else tables[0]
     whole = Report([block for report in reports for block in report.blocks], table)
     return whole.write(format, path, digits=digits, caption=caption)
 
@@ -97,6 +99,8 @@ def format_of(path: Destination | None, format: str | None) -> str:
 
 
 def _report(result: Any, format: str) -> Report:
+    if format == "csv" and type(result) is pd.DataFrame:  # rounding it for display would be slow
+        return Report([], to_keep(result, result.attrs.get("provenance")))
     if format == "text" and isinstance(result, Summarised):
         return result.summary()
     return coefficient_table(result._record) if isinstance(result, Fit) else contents(result).report

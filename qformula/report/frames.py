@@ -71,8 +71,10 @@ def _flat(frame: pd.DataFrame) -> pd.DataFrame:
             f"A table needs columns, each with a name of its own; got {list(table.columns)}."
         )
     for name in table.columns[table.dtypes == np.dtype(object)]:
-        cells = [_listed(cell) if isinstance(cell, tuple) else cell for cell in table[name]]
-        table[name] = pd.Series(cells, dtype=object)
+        cells = table[name].tolist()  # advice repeats a few tuples many times
+        tuples = {id(cell): cell for cell in cells if isinstance(cell, tuple)}
+        texts = {key: _listed(cell) for key, cell in tuples.items()}
+        table[name] = pd.Series([texts.get(id(cell), cell) for cell in cells], dtype=object)
     for name in table.select_dtypes("datetime"):  # as text, days have no 00:00:00
         table[name] = table[name].astype(str).where(table[name].notna())
     return table

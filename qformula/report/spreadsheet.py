@@ -1,6 +1,7 @@
 """A frame as CSV, with every digit, and with text that a spreadsheet will not run."""
 
 import re
+from functools import lru_cache
 from numbers import Real
 from typing import Any
 
@@ -14,8 +15,13 @@ _NEGATIVE = re.compile(r"-(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 def as_csv(frame: pd.DataFrame) -> str:
     safe = frame.set_axis(range(frame.shape[1]), axis=1)
+    once = lru_cache(_cell)  # labels repeat
     for j in safe.select_dtypes(exclude=["number", "bool"]):
-        safe[j] = safe[j].astype(object).map(_cell, na_action="ignore")
+        safe[j] = (
+            safe[j]
+            .astype(object)
+            .map(lambda x: once(x) if type(x) is str else _cell(x), na_action="ignore")
+        )
     header = [_cell(name) for name in frame.columns]
     return str(safe.to_csv(index=False, header=header, lineterminator="\n")).removesuffix("\n")
 
