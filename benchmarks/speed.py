@@ -102,6 +102,10 @@ def growth():
             print("|{:,}|{:.2f}|{:.2f}|{:.2f}|".format(n, *fresh.apply(at_scale, (n,))))
 
 
+def lab(n_datasets, n_jobs):
+    return simulate.study("3", n_datasets=n_datasets, rng=1, n_jobs=n_jobs).tidy()
+
+
 def on_two_workers():
     print("\n|Work|One worker, seconds|Two|Gain|\n|-|-|-|-|")
     large, small = design_3(200_000), design_3(3000)
@@ -111,9 +115,8 @@ def on_two_workers():
         "double bootstrap, 1,000 x 1,000, n = 3,000": partial(
             table, *small, interval="double-bootstrap", n_inner=1000
         ),
-        "the lab, 2,000 data sets": lambda n_jobs: simulate.study(
-            "3", n_datasets=2000, rng=1, n_jobs=n_jobs
-        ).tidy(),
+        "the lab, 2,000 data sets": partial(lab, 2000),
+        "the lab, 6,000 data sets": partial(lab, 6000),
     }.items():
         times, tables = [], []
         for n_jobs in (1, 2):
