@@ -298,3 +298,14 @@ def test_random_text_is_read_or_refused():
         except qf.QFormulaError:
             continue
     assert read > 300
+
+
+def test_a_quantile_of_no_probabilities_is_refused():
+    with pytest.raises(qf.FormulaError, match="at least one probability"):
+        qf.Basis("~ poly(quantile(k, c()), 2)", pd.DataFrame({"k": range(20)}))
+
+
+def test_a_number_is_not_compared_with_two_spellings_of_itself():
+    data = pd.DataFrame({"g": ["1", "a", "1.0", "b", "c", "d"] * 5})
+    with pytest.raises(qf.DataError, match="both stand for"):
+        qf.Basis("~ I(factor(g) == 1)", data)

@@ -360,3 +360,19 @@ def test_deaths_that_are_always_recorded_are_weighted_whoever_drops_out(steps, d
     )  # fmt: skip
     (estimate, error, *_) = qf.evaluate_policy(process, log, {0: 0.5, 1: 0.5}).value().iloc[0]
     assert abs(estimate - 1 / 0.28) < 3 * error < 0.08
+
+
+def test_awkward_states_give_a_result_or_a_refusal():
+    rng, n = np.random.default_rng(1), 120
+    log = pd.DataFrame({"id": np.arange(n) // 20, "t": np.arange(n) % 20, "y": rng.normal(size=n)})
+    log = log.assign(a=rng.integers(2, size=n), x=rng.normal(size=n))
+    log.loc[log["t"] == 3, "a"] = 0
+
+    def value(right, data):
+        process = qf.Process(f"y ~ {right}", "a", id="id", time="t", discount=0.5)
+        return qf.evaluate_policy(process, data, 1).value()["estimate"].item()
+
+    huge = log.assign(x=log["x"] * 1e160)
+    assert value("a * I(x > 0)", huge) == pytest.approx(value("a * I(x > 0)", log))
+    with pytest.raises(qf.FormulaError, match="unknown under some action"):
+        value("a * interaction(t, a == 1)", log)

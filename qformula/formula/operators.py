@@ -88,6 +88,13 @@ def _spell_alike(value: Value, own: Factor, other: Factor) -> Factor:
     if isinstance(value, Factor) and not value.retyped:
         return own
     spelling = {canonical(level): level for level in other.present()}
+    for level in other.present() if not isinstance(value, Factor) else ():
+        twin = spelling.get(canonical(level), level)
+        if twin != level and canonical(level) in map(canonical, own.present()):
+            raise DataError(
+                f"the labels {level!r} and {twin!r} both stand for the number that they are"
+                " compared with. Spell them alike, or compare with a label in quotes."
+            )
     hopeless = spelling and not any(map(_is_canonical_value, spelling))
     if own.present() and hopeless and not isinstance(value, Factor):
         raise DataError(

@@ -67,7 +67,9 @@ _QUARTILES = Vector((0, 0.25, 0.5, 0.75, 1))
 
 def _quantile(memory: Memory, x: Value, probs: Any = _QUARTILES, na_rm: Any = True) -> Value:
     if "value" not in memory:
-        memory["value"] = np.quantile(_observed(x), listed_numbers(probs)).tolist()
+        if not len(probs := listed_numbers(probs)):
+            raise FormulaError("it needs at least one probability, such as 0.5.")
+        memory["value"] = np.quantile(_observed(x), probs).tolist()
     found = memory["value"]
     return Vector(tuple(found)) if len(found) > 1 else np.array(found)
 

@@ -155,6 +155,12 @@ def factorise(design: Design, log: Log) -> tuple[Features, Floats]:
 def learn_basis(design: Design, log: Log) -> Basis:
     features, loadings = factorise(design, log)
     centred = features(log.sample.states)
+    if np.isnan(centred).any():
+        raise FormulaError(
+            "A term is unknown under some action, as when interaction() pairs a state with an"
+            f" action that it never had. Cross the state with {log.process.treatment!r} by *"
+            " instead."
+        )
     origin = np.r_[0, centred[:, 1:].mean(axis=0)]
     centred -= origin
     triangle = _triangle(centred)
@@ -196,9 +202,10 @@ def _require_precision(
     design = features.design
     for name in log.state.columns:
         column = log.sample.states[name]
-        if not isinstance(column, np.ndarray) or not len(known := column[np.isfinite(column)]):
+        if not isinstance(column, np.ndarray):
             continue
-        if not 0 < _FAR * known.std() < abs(mean := known.mean()):
+        known = column[np.abs(column) <= limits.MAGNITUDE]
+        if not len(known) or not 0 < _FAR * known.std() < abs(mean := known.mean()):
             continue
         suspects = [features.plain[j] for j in whitening.aliased if j < len(features.plain)]
         if rank < _span(loadings[:, whitening.kept].reshape(-1, loadings.shape[2])).shape[1]:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
+from qformula import limits
 from qformula.arrays import Floats, Ints, Mask
 from qformula.formula.syntax import names
 from qformula.formula.table import Table, conform, describe
@@ -77,7 +78,7 @@ def _raw(columns: dict[str, dict[str, Any]], table: Table) -> Floats:
     found = (conform(table[name], seen, name) for name, seen in columns.items())
     values = [column.codes if isinstance(column, Factor) else numbers(column) for column in found]
     raw = np.array([*values, np.zeros(table.n)], dtype=float).T
-    return np.where(np.isinf(raw), np.nan, raw)
+    return np.where(np.abs(raw) > limits.MAGNITUDE, np.nan, raw)
 
 
 @dataclass(frozen=True)
